@@ -69,12 +69,13 @@ _WRITING: dict[str, Any] = {
 }
 WRITING_TOY: dict[str, Any] = _WRITING | {
     "model": TOY["model"],
+    "lora_rank": 16,
     "steps": 30,
     "prompts": 4,
     "group_size": 8,
     "max_new_tokens": 192,
-    "lr": 2e-5,
-    "warm_start_lr": 1e-4,
+    "lr": 2e-4,
+    "warm_start_lr": 1e-3,
     "eval_size": 96,
     "eval_every": 10,
     "keep_checkpoints": 1,
