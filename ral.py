@@ -259,7 +259,9 @@ class _RAL:
         self.task = ral_setup.fitting(task, run, self.wording, room, why, self.judge)
         self.rows_by_prompt = ral_setup.rows_by_prompt(self.task.train, settings.vary_references)
         bounded = flags.judging.judge_reward == "probability" and not self.function
-        self.report = Reporter(task, run, settings.embedding_model, group_size, bounded)
+        self.report = Reporter(
+            task, run, settings.embedding_model, group_size, bounded, settings.warm_start
+        )
 
         self.generator = model.load(name, compute, frozen=flags.run.eval_only)
         longest, at_once = room + new_tokens, run.samples_at_once(group_size)

@@ -12,10 +12,11 @@ _Means = dict[str, float]
 
 
 class Monitor:
-    """`prompts` is the number in a step. `bounded`: rewards are a judge's probabilities."""
+    """`prompts` is the number in a step. `bounded`: rewards are a judge's probabilities.
+    `imitates`: supervised steps come first, and will teach the model to answer at all."""
 
-    def __init__(self, prompts: int, bounded: bool = True) -> None:
-        self._prompts, self._bounded = prompts, bounded
+    def __init__(self, prompts: int, bounded: bool = True, imitates: bool = False) -> None:
+        self._prompts, self._bounded, self._imitates = prompts, bounded, imitates
         self._first: _Means = {}  # each metric as it was first seen
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
         self._said: set[str] = set()
@@ -31,9 +32,8 @@ class Monitor:
         means = {name: statistics.fmean(v) for name, v in self._recent.items() if len(v) == _WINDOW}
         # An evaluation is large enough to need no window, so even a short run is warned. The first
         # is of a model that has yet to learn how to answer, so there only a hopeless case counts.
-        if "eval/valid" in metrics and (
-            len(self._recent["eval/valid"]) > 1 or metrics["eval/valid"] < 0.2
-        ):
+        is_hopeless = metrics.get("eval/valid", 1) < 0.2 and not self._imitates
+        if "eval/valid" in metrics and (len(self._recent["eval/valid"]) > 1 or is_hopeless):
             means |= {name: metrics.get(f"eval/{name}", 0.0) for name in ("cut_off", "valid")}
         found = {
             "saturated": _saturated(means) if self._bounded else None,

@@ -74,11 +74,18 @@ class Reporter:
     """Turns attempts into metrics, writes samples, and warns when the game breaks."""
 
     def __init__(
-        self, task: Task, run: Run, embedding_model: str, group_size: int, bounded: bool = True
+        self,
+        task: Task,
+        run: Run,
+        embedding_model: str,
+        group_size: int,
+        bounded: bool = True,
+        warm_start: int = 0,
     ) -> None:
         """`bounded`: a reward is a judge's probability, so it can saturate."""
         self._task, self._run, self._group_size = task, run, group_size
-        self._monitor, self._measures = Monitor(run.settings.prompts, bounded), None
+        imitates = bool(run.settings.supervised or warm_start) and not run.settings.eval_only
+        self._monitor, self._measures = Monitor(run.settings.prompts, bounded, imitates), None
         references = [e.answer for e in task.train or task.held_out if e.answer]
         if references and not task.verify and embedding_model != "none" and _ranks.rank() == 0:
             self._measures = measures.TextMeasures(references, embedding_model)

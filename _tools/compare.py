@@ -103,6 +103,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     results[_FLOOR] = test.floor()
 
     print(_side_by_side(test.rows, answers), _table(results), _LEGEND, sep="\n\n")
+    for label in writers:
+        if results[label]["valid"].value < 0.5:
+            print(f"Most replies of {label} end with no answer. Try a higher --max-new-tokens.")
     try:
         _draw(results, Path(settings.out))
         print(f"Picture: {settings.out}")

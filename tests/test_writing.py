@@ -179,6 +179,26 @@ def test_a_judges_prompt_comes_from_a_file(train, tmp_path, monkeypatch, small_m
         train("refused", "--judge-prompt", own, judge=())
 
 
+@pytest.mark.parametrize("warm_steps", [0, 2])
+def test_long_replies_at_step_0_are_no_fault_if_a_warm_start_follows(train, capsys, warm_steps):
+    train("run", "--max-new-tokens", 1, "--warm-start", warm_steps, "--steps", 0)
+    assert ("replies are cut off" in capsys.readouterr().out) == (not warm_steps)
+
+
+@pytest.mark.parametrize(
+    ("given", "rates"), [((), (16, 2e-4, 1e-3)), (("--lora-rank", "0"), (0, 2e-5, 1e-4))]
+)
+def test_writing_trains_adapters_unless_asked_not_to(flags, small_encoder, tmp_path, given, rates):
+    models_and_data, out = flags[flags.index("--model") :], tmp_path / "run"
+    words = "--task custom --preset toy --device cpu --steps 0 --warm-start 0 --max-new-tokens 4"
+    ral.main(
+        [*words.split(), *models_and_data, *given, "--judge-model", small_encoder, f"--out={out}"]
+    )
+    saved = json.loads((out / "config.json").read_text())["settings"]
+    assert (saved["lora_rank"], saved["lr"], saved["warm_start_lr"]) == rates
+    assert (out / "adapter").exists() == (not given)
+
+
 def test_long_references_get_more_room_and_fewer_steps():
     short, long = _task_settings.sized([20] * 50, 0), _task_settings.sized([300] * 50, 0)
     assert short["steps"] == _task_settings.WRITING_TOY["steps"] > 3 * long["steps"]
@@ -214,6 +234,12 @@ def test_compare_sets_the_start_the_run_and_real_references_side_by_side(
     assert trained["bits_per_byte"][0] < start["bits_per_byte"][0]
     assert real["words"][0] == 3 and real["told_apart"][0] < 0.8
     assert picture.read_bytes().startswith(b"\x89PNG") and "told from real" in printed
+
+
+def test_compare_says_why_a_row_is_empty(finished, small_encoder, tmp_path, capsys):
+    more = "--embedding-model", small_encoder, "--out", str(tmp_path / "empty.png")
+    compare.main([str(finished), *more, "--max-new-tokens", "1"])
+    assert f"Most replies of {finished} end with no answer" in capsys.readouterr().out
 
 
 def cloud(count, seed, shift=0.0):
