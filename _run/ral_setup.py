@@ -77,7 +77,7 @@ def sized(flags: Any, run: Run, task: Task, wording: Wording) -> Any:
     lengths = [len(wording.chat.encode(example.answer)) + 1 for example in rows]
     prompts = [wording.prompt(example) for example in rows]
     unshared = statistics.fmean(map(len, prompts)) - len(os.path.commonprefix(prompts))
-    values = _task_settings.sized(lengths, unshared)
+    values = _task_settings.sized(lengths, unshared, len(task.train))
     if flags.run.supervised:
         values |= {"steps": 3 * values["steps"], "warm_start": 0}
     values = {name: value for name, value in values.items() if name not in run.given}

@@ -190,9 +190,12 @@ class Run:
         """Steps before the first, counted from 1. No checkpoint holds them until step 1 is done."""
         if count:
             _ranks.say(f"First {count} supervised steps on the references (--warm-start).")
-        for step in tqdm(range(1, count + 1), "warm start", disable=_ranks.rank() > 0 or None):
+        bar = tqdm(range(1, count + 1), "warm start", disable=_ranks.rank() > 0 or None)
+        self._last_line = time.monotonic()
+        for step in bar:
             self.spread(list, [])  # stops here if any rank was told to
             yield step
+            self._say_now_and_then(bar, f"warm start, step {step} of {count}")
 
     def remaining_steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar."""
@@ -214,10 +217,14 @@ class Run:
         shown = {name: metrics[name] for name in ("reward", "loss") if name in metrics}
         self._bar.set_postfix(shown, refresh=False)
         self._bar.update()
-        if self._bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()  # a log file gets plain lines in place of the bar
-            figures = "".join(f", {name} {value:.3f}" for name, value in shown.items())
-            _ranks.say(f"step {self.step} of {self.steps}{figures}")
+        figures = "".join(f", {name} {value:.3f}" for name, value in shown.items())
+        self._say_now_and_then(self._bar, f"step {self.step} of {self.steps}{figures}")
+
+    def _say_now_and_then(self, bar: tqdm, line: str) -> None:
+        """A log file gets plain lines in place of the bar."""
+        if bar.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            _ranks.say(line)
 
     def evaluation_is_due(self) -> bool:
         return self._is_due(self.settings.eval_every) and self._evaluated < self.step

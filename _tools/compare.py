@@ -23,7 +23,7 @@ import _cli
 import model
 from _cli import UserError, flag
 from _run import display, folder, logs, measures, plot, report, tasks
-from _run.wording import Wording, as_judged
+from _run.wording import Attempt, Wording, as_judged
 from _tools import _answering, _compare_recrit, _likeness
 from _tools._answering import Values
 from _tools._likeness import Figure, Texts
@@ -174,7 +174,7 @@ class _Test:
         if len(valid) >= _FEWEST_ROWS:
             texts = self._texts([self.rows[index] for index in valid], list(valid.values()))
             figures |= self._figures(texts, list(valid))
-        shown = [a and (a.answer or f"[no answer] {a.reply}") for a in attempts[:_SHOWN]]
+        shown = [a and _shown(a) for a in attempts[:_SHOWN]]
         return figures, [text or "[too long a prompt]" for text in shown]
 
     def _figures(self, answers: Texts, rows: list[int], own: int = 0) -> _Figures:
@@ -195,6 +195,11 @@ class _Test:
         distinct, vectors = list(dict.fromkeys(questions)), self._encoder.embed(answers)
         asked = self._encoder.embed(distinct)[[distinct.index(text) for text in questions]]
         return Texts(answers, vectors, (asked * vectors).sum(1))
+
+
+def _shown(attempt: Attempt) -> str:
+    why = "no answer" if attempt.sample.stopped else "cut off"
+    return attempt.answer or f"[{why}] {attempt.reply}"
 
 
 @torch.no_grad()

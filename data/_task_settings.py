@@ -1,6 +1,7 @@
 """The flags that only some of RAL's tasks take, and the presets that several of them share."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -117,6 +118,7 @@ CUSTOM: dict[str, dict[str, Any]] = {
 }
 WARM_START_LR = 1e-5
 _MOST_TOKENS = 60_000  # that two cores sample and train on in 20 minutes, with the toy's model
+_MOST_WARM_PASSES = 3  # over a small file, more would learn its rows by heart
 
 
 def adjusted(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -138,12 +140,13 @@ def adjusted(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     return preset
 
 
-def sized(reference_tokens: Sequence[int], prompt_tokens: float) -> dict[str, int]:
+def sized(reference_tokens: Sequence[int], prompt_tokens: float, rows: int) -> dict[str, int]:
     """For WRITING_TOY: room for replies like the references, and the steps that time allows."""
     long = sorted(reference_tokens)[int(0.95 * len(reference_tokens))]
     steps, warm, prompts, size = (
         WRITING_TOY[name] for name in ("steps", "warm_start", "prompts", "group_size")
     )
+    warm = min(warm, math.ceil(_MOST_WARM_PASSES * max(1, rows / (prompts * size))))
     reply_tokens = statistics.fmean(reference_tokens)
     tokens = prompts * (steps * (size * reply_tokens + prompt_tokens))
     tokens += prompts * size * warm * (reply_tokens + prompt_tokens) / 2  # nothing is sampled

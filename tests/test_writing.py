@@ -200,9 +200,14 @@ def test_writing_trains_adapters_unless_asked_not_to(flags, small_encoder, tmp_p
 
 
 def test_long_references_get_more_room_and_fewer_steps():
-    short, long = _task_settings.sized([20] * 50, 0), _task_settings.sized([300] * 50, 0)
+    short, long = (_task_settings.sized([tokens] * 50, 0, 800) for tokens in (20, 300))
     assert short["steps"] == _task_settings.WRITING_TOY["steps"] > 3 * long["steps"]
     assert 20 < short["max_new_tokens"] < 300 < long["max_new_tokens"]
+
+
+@pytest.mark.parametrize(("rows", "steps"), [(5, 3), (32, 3), (64, 6), (800, 20)])
+def test_a_warm_start_reads_a_small_file_about_three_times(rows, steps):
+    assert _task_settings.sized([20] * 5, 0, rows)["warm_start"] == steps
 
 
 def test_generate_asks_exactly_as_training_did(finished, monkeypatch, capsys, tmp_path):
@@ -239,7 +244,8 @@ def test_compare_sets_the_start_the_run_and_real_references_side_by_side(
 def test_compare_says_why_a_row_is_empty(finished, small_encoder, tmp_path, capsys):
     more = "--embedding-model", small_encoder, "--out", str(tmp_path / "empty.png")
     compare.main([str(finished), *more, "--max-new-tokens", "1"])
-    assert f"Most replies of {finished} end with no answer" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert f"Most replies of {finished} end with no answer" in out and "[cut off]" in out
 
 
 def cloud(count, seed, shift=0.0):
