@@ -31,16 +31,19 @@ def under(script: str, preset: str, given: _Values, defaults: _Values) -> _Value
     if script == "ral":
         chosen = _task_settings.adjusted(chosen, given)
     values = defaults | chosen | given | {"preset": preset}
+    if given.get("show_data"):
+        return values
 
     # A preset's rates suit its own rank. The user may have added adapters, or taken them away.
-    change = bool(values["lora_rank"]) - bool(chosen.get("lora_rank"))
-    if change and not given.get("show_data"):
-        rates = {"lr", "warm_start_lr"}
+    has_adapters = bool(values["lora_rank"])
+    changes = dict.fromkeys(("lr", "warm_start_lr"), has_adapters - bool(chosen.get("lora_rank")))
+    # A toy preset's own judge is trained in full, even beside a generator with adapters.
+    if change := has_adapters if preset == "toy" else changes["lr"]:
         judge = memory.judge_of(_cli.build(Plan, values))
         if judge and not is_encoder(shapes.config_of(judge)):  # that is always trained in full
-            rates.add("judge_lr")
-        for name in rates & values.keys() - given.keys():
-            values[name] = float(f"{values[name] * _ADAPTER_RATE**change:.6g}")
+            changes["judge_lr"] = change
+    for name in changes.keys() & values.keys() - given.keys():
+        values[name] = float(f"{values[name] * _ADAPTER_RATE ** changes[name]:.6g}")
     return values
 
 

@@ -123,6 +123,9 @@ def test_adapters_raise_a_presets_rates_but_not_the_users_or_an_encoders():
     assert rates("--preset paper --lora-rank 8 --lr 3e-6") == pytest.approx((3e-6, 10 * judge_lr))
     lr, judge_lr = rates("--task custom --preset small")
     assert rates("--task custom --preset small --lora-rank 0") == pytest.approx((lr / 10, judge_lr))
+    assert rates("--task custom") == (2e-4, 2e-5)
+    assert rates("--task custom --judge-head likelihood") == (2e-4, 2e-4)
+    assert rates("--task custom --judge-head likelihood --lora-rank 0") == (2e-5, 2e-5)
 
 
 def test_an_encoder_cannot_be_the_generator():

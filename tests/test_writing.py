@@ -77,6 +77,13 @@ def test_step_0_is_the_model_as_loaded_and_a_resume_repeats_no_warm_start(train)
     assert next(row["kl"] for row in lines(whole) if "kl" in row) < 1e-6  # from the warm model
 
 
+def test_a_log_file_follows_the_warm_start_and_the_game(train, capsys, monkeypatch):
+    monkeypatch.setattr("_run.run._SECONDS_BETWEEN_LINES", -1)
+    train("run")
+    said = capsys.readouterr().out
+    assert said.index("warm start, step 2 of 2\n") < said.index("step 1 of 2, reward ")
+
+
 def test_best_is_the_step_nearest_the_references_and_transformers_loads_it(finished):
     nearest = max(evaluations(finished), key=ral_metrics.merit)["step"]
     assert json.loads((finished / "best" / "run.json").read_text())["step"] == nearest
