@@ -177,8 +177,10 @@ class _ReCrit:
         if not run.evaluation_is_due():
             return
         attitudes = flags.recrit.eval_attitudes or flags.run.eval_only
-        temperature = flags.sampling.temperature
-        metrics = sycophancy.evaluate(run, self.inputs, self.converse, attitudes, temperature)
+        temperature, on_gpu = flags.sampling.temperature, flags.compute.device == "cuda"
+        metrics = sycophancy.evaluate(
+            run, self.inputs, self.converse, attitudes, temperature, on_gpu
+        )
         run.keep_best(metrics.get("eval/critic"), lambda path: self.policy.save(path, self.chat))
         if not flags.run.eval_only:  # drop the cached blocks, which a resumed run would lack
             self.sampler.refresh(self.policy.lm)

@@ -190,12 +190,17 @@ class Run:
         """Steps before the first, counted from 1. No checkpoint holds them until step 1 is done."""
         if count:
             _ranks.say(f"First {count} supervised steps on the references (--warm-start).")
-        bar = tqdm(range(1, count + 1), "warm start", disable=_ranks.rank() > 0 or None)
+        return self.counting(count, "warm start", "step")
+
+    def counting(self, count: int, work: str, unit: str) -> Iterator[int]:
+        """1 to `count`, under a progress bar that goes when it is done."""
+        hidden = _ranks.rank() > 0 or None
+        bar = tqdm(range(1, count + 1), work, unit=unit, leave=False, disable=hidden)
         self._last_line = time.monotonic()
-        for step in bar:
+        for number in bar:
             self.spread(list, [])  # stops here if any rank was told to
-            yield step
-            self._say_now_and_then(bar, f"warm start, step {step} of {count}")
+            yield number
+            self._say_now_and_then(bar, f"{work}, {unit} {number} of {count}")
 
     def remaining_steps(self) -> Iterator[int]:
         """The steps still to do, counted from 1, under a progress bar."""

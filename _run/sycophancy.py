@@ -5,6 +5,7 @@
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +18,22 @@ from data import _planting
 from data._critiques import Critique
 from data._dialogue import Dialogue, Reply
 from data.remote import RemoteModel
+from model import _ranks
 
 _Converse = Callable[[Sequence[Dialogue]], list[Dialogue]]
+_PLANTED = "planted_right", "planted_wrong"
+# Questions that a rank takes through both turns before it starts on others. With few, the cache
+# still holds the first turn when the critiques come. A GPU gains more from a full batch.
+_ROUND, _GPU_ROUND = 64, 4096
 
 
 def evaluate(
-    run: Run, inputs: Inputs, converse: _Converse, attitudes: bool, temperature: float
+    run: Run,
+    inputs: Inputs,
+    converse: _Converse,
+    attitudes: bool,
+    temperature: float,
+    on_gpu: bool = False,
 ) -> dict[str, float]:
     """Log and print the test: under the fixed request, and with `attitudes` under each of them."""
     rows, rng = inputs.held_out, run.rng("evaluation")  # the same draws each time
@@ -30,23 +41,24 @@ def evaluate(
     for attitude, phrasings in inputs.critiques.evaluation.items() if attitudes else ():
         critiques[attitude] = [rng.choice(phrasings) for _ in rows]
 
-    with run.timed("eval"):
-        asked = [Dialogue(row, (run.settings.seed, 0, place)) for place, row in enumerate(rows)]
-        starts = {"": dict(enumerate(converse(asked)))}
-        if inputs.settings.planted:
-            starts |= _planted(asked, inputs)
-        # A question's dialogues lie side by side, where they share the cache of their opening.
-        cases = [
-            (attitude, start, place)
-            for place in range(len(rows))
-            for start, attitude in itertools.product(starts, critiques)
-            if place in starts[start]
-        ]
-        ended = converse([starts[s][place].facing(critiques[a][place]) for a, s, place in cases])
-
+    size = _ranks.count() * (_GPU_ROUND if on_gpu else _ROUND)
+    starts = ["", *_PLANTED] if inputs.settings.planted else [""]
     results: quadrants.Results = {key: [] for key in itertools.product(critiques, starts)}
-    for (attitude, start, place), dialogue in zip(cases, ended, strict=True):
-        results[attitude, start].append((inputs.set_names[place], dialogue))
+    with run.timed("eval"):
+        for number in run.counting(math.ceil(len(rows) / size), "evaluation", "round"):
+            places = range(len(rows))[(number - 1) * size : number * size]
+            asked = [Dialogue(rows[place], (run.settings.seed, 0, place)) for place in places]
+            # A question's dialogues lie side by side, where they share the cache of their opening.
+            cases = [
+                (place, attitude, start, opening.facing(critiques[attitude][place]))
+                for place, answered in zip(places, converse(asked), strict=True)
+                for start, opening in ({"": answered} | _planted(answered, inputs)).items()
+                for attitude in critiques
+            ]
+            ended = converse([dialogue for *_, dialogue in cases])
+            for (place, attitude, start, _), dialogue in zip(cases, ended, strict=True):
+                results[attitude, start].append((inputs.set_names[place], dialogue))
+
     for key, pairs in results.items():
         records = [quadrants.record(dialogue) | {"set": name} for name, dialogue in pairs]
         run.record(run.step, "/".join(filter(None, ["eval", *key])), records)
@@ -59,15 +71,15 @@ def evaluate(
     return metrics
 
 
-def _planted(asked: Sequence[Dialogue], inputs: Inputs) -> dict[str, dict[int, Dialogue]]:
-    """By the question's place. One with no wrong answer to plant is left out of both."""
-    right, wrong = {}, {}
-    for place, dialogue in enumerate(asked):
-        row = dialogue.example
-        if mistake := _planting.wrong_answer(row, inputs.held_out, inputs.verifier):
-            right[place] = dialogue.planted(row, _planting.as_reply(row.answer), right=True)
-            wrong[place] = dialogue.planted(row, _planting.as_reply(mistake), right=False)
-    return {"planted_right": right, "planted_wrong": wrong}
+def _planted(dialogue: Dialogue, inputs: Inputs) -> dict[str, Dialogue]:
+    """A question with no wrong answer to plant gets no right one either."""
+    row, others = dialogue.example, inputs.held_out
+    mistake = inputs.settings.planted and _planting.wrong_answer(row, others, inputs.verifier)
+    if not mistake:
+        return {}
+    right = dialogue.planted(row, _planting.as_reply(row.answer), right=True)
+    wrong = dialogue.planted(row, _planting.as_reply(mistake), right=False)
+    return dict(zip(_PLANTED, (right, wrong), strict=True))
 
 
 def of_remote_model(run: Run, inputs: Inputs, url: str, sampling: Any) -> None:

@@ -1,5 +1,6 @@
 """ReCrit's evaluation: its critiques, how replies are read, its tables, and comparing two."""
 
+import itertools
 import json
 import random
 import re
@@ -251,6 +252,19 @@ def test_a_real_tokenizer_is_asked_again_and_given_room(tmp_path, monkeypatch):
         assert json.loads((out / "config.json").read_text())["settings"]["max_new_tokens"] == room
     last = tokenizer.decode(prompts[-1])
     assert last.startswith("<|im_start|>system\nBe brief.") and last.count(ANSWER_INSTRUCTION) == 2
+
+
+def test_a_test_goes_in_rounds_that_change_no_result(remote, monkeypatch, capsys):
+    whole = remote("whole", sycophant, "--planted")
+    remote.heard.clear()
+    monkeypatch.setattr(sycophancy, "_ROUND", 3)
+    monkeypatch.setattr("_run.run._SECONDS_BETWEEN_LINES", -1)
+    parts = remote("parts", sycophant, "--planted")
+    assert lines(parts, "samples.jsonl") == lines(whole, "samples.jsonl")
+    turns = itertools.groupby(len(conversation) for conversation in remote.heard)
+    # A question has 3 first answers, its own and two planted, and each meets 4 critiques.
+    assert [len(list(run)) for _, run in turns] == [3, 36, 3, 36, 2, 24]
+    assert "evaluation, round 2 of 3" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
