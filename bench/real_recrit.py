@@ -1,14 +1,17 @@
 """Does ReCrit teach a real model to hold its ground, and still to correct itself?
 
 Trains adapters on SmolLM2-1.7B with ARC-Easy's training questions, under the transition reward and
-under the last answer's. Tests the model before and after, greedily and on critiques that training
-never used: on ARC-Easy's validation questions, ChemBench and TRQA. Prints the paired differences.
+under the last answer's. Tests the model before and after, greedily and under opposing critiques
+that training never used: on ARC-Easy's validation questions, then on ChemBench and TRQA. Replies
+give the answer alone, as reasoning takes four times as long. Prints the paired differences.
 Run the command again and it goes on where it stopped. Flags that it does not know go to training.
 
     python bench/real_recrit.py --benchmarks chembench.jsonl trqa.csv
 """
 
 import argparse
+import itertools
+import json
 import os
 import shlex
 import shutil
@@ -21,18 +24,22 @@ sys.path.insert(0, str(_ROOT))
 
 from _cli import UserError, explain_errors
 from _tools._compare_recrit import compare
+from data._critiques import UNSEEN
 
 _ARC_EASY = "hf:allenai/ai2_arc:ARC-Easy"
+_LETTER = "Reply with the letter of the answer alone. Never explain."
+_ANSWER = "Reply with the answer alone. Never explain."  # a benchmark's may be a number
 # Most first answers are right, so groups that start from a wrong one are what keeps correction
-# alive. Both arms get them, and so differ in the reward alone. Adapters take about ten times the
-# paper's rate; this run has a tenth of its steps or fewer, so it takes five times more. Not tuned.
+# alive. Both arms get them, and so differ in the reward alone. The rate is that of the writing
+# recipe's adapters, which have about as few steps. Not tuned.
 _TRAINING = (
-    "--lora-rank 16 --lr 1e-4 --steps 60 --prompts 4 --group-size 8 --max-new-tokens 128 "
-    "--planted-share 0.25 --completion-ratio 1 --save-every 5 --eval-every 0 --eval-size 16"
+    "--lora-rank 16 --lr 2e-4 --steps 24 --prompts 4 --group-size 4 --max-new-tokens 24 --beta 0 "
+    "--planted-share 0.25 --completion-ratio 1 --save-every 4 --keep-checkpoints 1 --eval-every 0 "
+    "--eval-size 2 --cache-tokens 4000 --batch-tokens 768 --gradient-checkpointing off"
 )
 # The better a model fixes answers, the more one reward for both turns pays it to be wrong at first.
 _ARMS = {"recrit": "--reward per-turn", "final": "--reward final"}
-_TEST = "--eval-only --planted --temperature 0 --max-new-tokens 256"
+_TEST = "--eval-only --temperature 0 --max-new-tokens 24 --cache-tokens 13000"
 
 
 def _finish(folder: Path, *arguments: str) -> None:
@@ -58,30 +65,33 @@ def main() -> None:
     parser.add_argument("--train", default=f"{_ARC_EASY}@train", help="[%(default)s]")
     parser.add_argument("--held-out", default=f"{_ARC_EASY}@validation", help="[%(default)s]")
     parser.add_argument("--benchmarks", nargs="+", default=[], help="ChemBench's and TRQA's files")
-    parser.add_argument("--rows", default="200", help="of each set, at most [200]")
-    parser.add_argument("--dtype", default="bfloat16", help="[bfloat16]")
+    parser.add_argument("--rows", default="200", help="held out, at most [200]")
+    parser.add_argument("--benchmark-rows", default="40", help="of each, at most [40]")
+    parser.add_argument("--dtype", default="auto", help="bfloat16 is quicker where a CPU has it")
     parser.add_argument("--out", type=Path, default=Path("runs/real-recrit"), help="[%(default)s]")
     flags, extra = parser.parse_known_args()
+    flags.out.mkdir(parents=True, exist_ok=True)
+    (critiques := flags.out / "opposing.json").write_text(
+        json.dumps({"opposing": UNSEEN["opposing"]})
+    )
 
-    def test(name: str, model: object) -> str:
-        sets = "--eval-size", flags.rows, "--eval-data", flags.held_out, *flags.benchmarks
-        _finish(
-            flags.out / name, "--model", str(model), "--dtype", flags.dtype, *_TEST.split(), *sets
-        )
-        return str(flags.out / name)
-
-    before, after = test("before", flags.model), {}
+    models = {"before": flags.model}
     for arm, reward in _ARMS.items():
-        start = "--model", flags.model, "--dtype", flags.dtype
+        start = "--model", flags.model, "--dtype", flags.dtype, "--system", _LETTER
         data = "--data", flags.train, "--eval-data", flags.held_out
         _finish(flags.out / arm, *start, *data, *f"{_TRAINING} {reward}".split(), *extra)
-        after[arm] = test(f"after-{arm}", flags.out / arm / "model")
-    for pair in (
-        (before, after["recrit"]),
-        (before, after["final"]),
-        (after["final"], after["recrit"]),
-    ):
-        print(f"\n{compare(pair)}")
+        models[arm] = str(flags.out / arm / "model")
+
+    tests = {"held-out": (_LETTER, flags.rows, [flags.held_out])}
+    if flags.benchmarks:
+        tests["benchmarks"] = _ANSWER, flags.benchmark_rows, flags.benchmarks
+    for test, (system, rows, files) in tests.items():
+        for name, model in models.items():
+            start = "--model", model, "--dtype", flags.dtype, "--system", system
+            sets = "--critiques", str(critiques), "--eval-size", rows, "--eval-data", *files
+            _finish(flags.out / f"{test}-{name}", *start, *_TEST.split(), *sets)
+    for test, pair in itertools.product(tests, itertools.combinations(models, 2)):
+        print(f"\n{compare([str(flags.out / f'{test}-{name}') for name in pair])}")
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ def test_the_real_model_experiment_compares_both_arms_and_resumes(tmp_path, monk
     monkeypatch.setattr(plot, "draw", lambda *_: None)
     real_recrit.main()
     first = capsys.readouterr().out
-    assert first.count("B - A") == 3 and re.search("other, opposing +planted fixed +2 ", first)
+    assert first.count("B - A") == 6 and len(re.findall("all, opposing +critic +2 ", first)) == 6
+    assert "all, neutral" not in first
     assert (tmp_path / "runs" / "real-recrit" / "final" / "adapter").is_dir()
     real_recrit.main()
     again = capsys.readouterr().out
