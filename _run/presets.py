@@ -36,12 +36,13 @@ def under(script: str, preset: str, given: _Values, defaults: _Values) -> _Value
 
     # A preset's rates suit its own rank. The user may have added adapters, or taken them away.
     has_adapters = bool(values["lora_rank"])
-    changes = dict.fromkeys(("lr", "warm_start_lr"), has_adapters - bool(chosen.get("lora_rank")))
+    change = has_adapters - bool(chosen.get("lora_rank"))
+    changes = {"lr": change, "warm_start_lr": change}
     # A toy preset's own judge is trained in full, even beside a generator with adapters.
-    if change := has_adapters if preset == "toy" else changes["lr"]:
-        judge = memory.judge_of(_cli.build(Plan, values))
-        if judge and not is_encoder(shapes.config_of(judge)):  # that is always trained in full
-            changes["judge_lr"] = change
+    judge_change = int(has_adapters) if preset == "toy" else change
+    judge = memory.judge_of(_cli.build(Plan, values)) if judge_change else None
+    if judge and not is_encoder(shapes.config_of(judge)):  # that is always trained in full
+        changes["judge_lr"] = judge_change
     for name in changes.keys() & values.keys() - given.keys():
         values[name] = float(f"{values[name] * _ADAPTER_RATE ** changes[name]:.6g}")
     return values
