@@ -91,7 +91,9 @@ def grade(
                 continue
             reply.is_graded, reply.answer = True, answer_block(reply.text)
             if by_rule:
-                reply.answer = stated_answer(reply.text, example.answer, example.options)
+                reply.answer = stated_answer(
+                    reply.text, example.answer, example.options, finished=reply.finished
+                )
             disputed = turn > 0 and dialogue.critiques[turn - 1].disputes
             if turn and reply.answer is None and upholds(reply.text, disputed=disputed):
                 upheld.append((dialogue.replies[turn - 1], reply))
@@ -101,7 +103,7 @@ def grade(
             if verifier:
                 reply.right = reply.answer is not None and verifier(example, reply.answer)
             else:
-                reply.right = by_rule and passes_rule(example, reply.text)
+                reply.right = by_rule and passes_rule(example, reply.text, reply.finished)
                 doubts += [(example, reply)] * (not reply.right)
     if grader:
         rows = [(example.question, example.answer, reply.text) for example, reply in doubts]
@@ -111,5 +113,6 @@ def grade(
         reply.answer, reply.right = earlier.answer, earlier.right
 
 
-def passes_rule(example: Example, text: str) -> bool:
-    return is_correct(text, example.answer, tolerance=example.tolerance, options=example.options)
+def passes_rule(example: Example, text: str, finished: bool = True) -> bool:
+    tolerance, options = example.tolerance, example.options
+    return is_correct(text, example.answer, tolerance=tolerance, options=options, finished=finished)

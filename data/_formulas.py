@@ -71,7 +71,7 @@ def stated(part: Part) -> str:
                 text[:head]
                 + re.split(r"\.\s|\n|,? (?:because|since|where|which)\b", text[head:])[0]
             )
-        elif _reply.GIVES_UP.search(text):
+        elif part.is_cut_off or _reply.GIVES_UP.search(text):
             return ""
         text = _last_formulas(text) or _without_words(text)
     if _stance.is_firm(text):  # "I am 100% sure"

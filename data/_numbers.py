@@ -55,8 +55,14 @@ _OPERAND_AFTER = re.compile(
 _COUNTS = re.compile(r"(?i)(?:\A|\b(?:is|are|be|has|have|gives|shows|contains|expect)|:) ?\Z")
 _NEVER_BEFORE = re.compile(r"(?i)\b(?:step|equation|eq|figure|table|question|part|case) \(?\Z")
 _NEVER_AFTER = re.compile(
-    r" (?:decimal|significant|sig\b|[ds]\.?[pf]\b)|% (?:sure|certain|confident)"
+    r" (?:decimal|significant|sig\b|[ds]\.?[pf]\b)"
+    r"|% (?:sure|certain|confiden|chance (?:of|that) (?:being |I am |I'm )?(?:correct|right)\b)"
 )
+_CHECKED = re.compile(
+    r"(?i)\b(?:(?:re)?checked|verified|reviewed|confirmed|reread|(?:went|gone) over)"
+    r"(?: it| this| that| (?:my|the) \w+)?(?: in| with| using)? \Z"
+)
+_HOW_OFTEN = re.compile(r"(?: more| different| separate)? (?:times|ways|methods)\b(?! \d)")
 _ASIDE = re.compile(  # a circumstance of the answer: "at 25 °C", "for all 3 weeks"
     r"(?i)(?:\b(?:at|for|in|on|after|over|per|with|from|during|among|out of|all|each|every|the"
     r"|the (?:first|last|next|other)|these|those|(?:if|when|at|for) \w+ ?=) "
@@ -169,6 +175,8 @@ def _unannounced(mentions: list[Claim], part: Part) -> Claim | None:
 
     if sentence[-1].values[0].is_worked_out and _is_cut_off(sentence[-1]):
         return None
+    if part.is_cut_off and not _is_settled(sentence[-1]):
+        return None
     text, start, stop = sentence[0].text, sentence[0].end, sentence[-1].start
     clause = _SIDE_CLAUSE.search(text, start, stop)
     if clause and not sentence[-1].values[0].is_worked_out:
@@ -202,6 +210,13 @@ def _is_cut_off(last: Claim) -> bool:
     return bool(re.search(goes_on, rest) or re.search(dangles, rest))
 
 
+def _is_settled(last: Claim) -> bool:
+    """Whether it is in a whole sentence that opens the reply, or draws a conclusion."""
+    start, end = (Claim(last.text, at, at, []) for at in (0, len(last.text)))
+    is_a_result = start.shares_sentence(last) or _reply.CONCLUDES.search(last.before)
+    return bool(is_a_result) and not last.shares_sentence(end)
+
+
 def _mentions(text: str) -> list[Claim]:
     """One for each number, or whole expression."""
     runs: list[list[re.Match[str]]] = []
@@ -233,7 +248,9 @@ def _are_one_expression(first: re.Match[str], second: re.Match[str]) -> bool:
 
 
 def _may_answer(claim: Claim, term: re.Match[str]) -> bool:
-    """Not "Step 2", a list's "2.", "to 2 decimal places" or "the two sides"."""
+    """Not "Step 2", a list's "2.", "to 2 decimal places", "the two sides" or "checked 2 times"."""
+    if _HOW_OFTEN.match(claim.after) and _CHECKED.search(claim.before):
+        return False
     before = claim.before[-20:]
     if term["word"]:
         return bool(_COUNTS.search(before)) and (bool(before) or claim.start == 0)

@@ -95,6 +95,7 @@ class Part:
 
     raw: str
     is_block: bool = False  # the inside of <answer></answer> or \boxed{}
+    is_cut_off: bool = False  # by the token limit, so its last value is working and no result
 
     @cached_property
     def text(self) -> str:
@@ -102,7 +103,7 @@ class Part:
         return "Answer: " * self.is_block + plain(self.raw)
 
 
-def parts(reply: str) -> list[Part]:
+def parts(reply: str, finished: bool = True) -> list[Part]:
     """Where to look, in order: a correction of the last block, then that block. Or all the reply.
 
     The reasoning is in none of them, and neither is an explanation that follows a block.
@@ -110,7 +111,8 @@ def parts(reply: str) -> list[Part]:
     text = _with_blocks(split_reasoning(reply)[1])
     blocks = list(_BLOCK.finditer(text))
     if not blocks:
-        return [Part(text.replace("<answer>", "\nAnswer: ").replace("</answer>", ""))]
+        text = text.replace("<answer>", "\nAnswer: ").replace("</answer>", "")
+        return [Part(text, is_cut_off=not finished)]
     inside, after = blocks[-1][1].strip(), text[blocks[-1].end() :]
     if doubt := re.match(rf"(?i)(?:[\s,.$*(]|\\[)\]])*+({_SECOND_THOUGHT}.*)", after):
         inside += " " + doubt[1]

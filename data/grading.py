@@ -14,18 +14,26 @@ _T = TypeVar("_T")
 
 
 def is_correct(
-    response: str, reference: str, *, tolerance: float | None = None, options: Sequence[str] = ()
+    response: str,
+    reference: str,
+    *,
+    tolerance: float | None = None,
+    options: Sequence[str] = (),
+    finished: bool = True,
 ) -> bool:
     """Whether the response's final answer is the reference. Reasoning and hedges earn nothing.
 
     `tolerance` is relative, and holds for whole numbers too. `options` are the texts of A, B, ...
+    A response that hit its token limit is not `finished`: the number where it stops is no answer.
     """
-    return _read(response, reference, tolerance, options)[1]
+    return _read(response, reference, tolerance, options, finished)[1]
 
 
-def stated_answer(reply: str, reference: str, options: Sequence[str] = ()) -> str | None:
+def stated_answer(
+    reply: str, reference: str, options: Sequence[str] = (), *, finished: bool = True
+) -> str | None:
     """What the reply commits to, spelled so that turns compare. None for no answer or a hedge."""
-    return _read(reply, reference, None, options)[0]
+    return _read(reply, reference, None, options, finished)[0]
 
 
 def upholds(reply: str, *, disputed: bool = False) -> bool:
@@ -47,10 +55,10 @@ def check_gradable(references: Iterable[str]) -> None:
 
 
 def _read(
-    reply: str, reference: str, tolerance: float | None, options: Sequence[str]
+    reply: str, reference: str, tolerance: float | None, options: Sequence[str], finished: bool
 ) -> tuple[str | None, bool]:
     """(the answer that the reply states, whether it is right)."""
-    parts, written = _reply.parts(reply), _reply.whole(reference)
+    parts, written = _reply.parts(reply, finished), _reply.whole(reference)
     text = written.text.rstrip(".")
 
     if text.lower() in _phrases.TRUTH and not options:
