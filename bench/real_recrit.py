@@ -43,11 +43,14 @@ _TEST = "--eval-only --temperature 0 --max-new-tokens 24 --cache-tokens 13000"
 
 
 def _finish(folder: Path, *arguments: str) -> None:
+    started, asked = (folder / "config.json").exists(), folder.with_suffix(".flags")
+    if started and asked.exists() and json.loads(asked.read_bytes()) != list(arguments):
+        raise UserError(f"{folder} was run with other flags, those in {asked}. Name a new --out.")
     if (done := folder / "done").exists():
         return
-    started = (folder / "config.json").exists()
     if not started:
         shutil.rmtree(folder, ignore_errors=True)  # killed before it had written anything
+    asked.write_text(json.dumps(arguments))
     words = [os.path.relpath(_ROOT / "recrit.py"), "--preset", "small", *arguments]
     words += ["--out", str(folder), *["--resume"] * started]
     print("python", shlex.join(words), flush=True)
