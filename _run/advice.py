@@ -59,8 +59,9 @@ def _idle(values: _Values, device: str) -> list[tuple[str, bool, str]]:
     reward, is_ral = values["reward"], "judge_lr" in values
     is_supervised = values["supervised"]
     is_on_policy = values["updates"] == 1 and values.get("completion_ratio", 1) == 1
+    testing = "--model-url, which only tests" if values.get("model_url") else "--eval-only"
     return [
-        (f"{_TRAINING} {_REINFORCEMENT}", values["eval_only"], "with --eval-only"),
+        (f"{_TRAINING} {_REINFORCEMENT}", values["eval_only"], f"with {testing}"),
         (f"{_REINFORCEMENT} {_JUDGE} judge_model reward", is_supervised, "with --supervised"),
         (_JUDGE, reward not in ("judge", "both", "frozen"), f"with --reward {reward}"),
         (
@@ -75,6 +76,7 @@ def _idle(values: _Values, device: str) -> list[tuple[str, bool, str]]:
         ("warm_start_lr", not (values.get("warm_start") or is_supervised), "with no --warm-start"),
         (_QUADRANTS, reward == "final", "with --reward final"),
         ("completion_ratio tail", values.get("rollout") == "sync", "with --rollout sync"),
+        ("tail", values.get("completion_ratio") == 1, "with --completion-ratio 1: nothing is cut"),
         ("clip_low clip_high", is_on_policy, "with --updates 1, where the ratio stays 1"),
         ("top_k top_p", values["temperature"] == 0, "with --temperature 0"),
         (

@@ -81,6 +81,8 @@ def _announce(values: _Values, why: str, machine: Machine) -> None:
     if values["temperature"] == 0 and not values["eval_only"]:
         raise UserError("--temperature 0 is only for --eval-only: a greedy group is always tied.")
     if values.get("model_url"):
+        if values["model"] == "toy":
+            raise UserError("--model-url needs --model: the name by which the endpoint knows it.")
         _ranks.say(f"Model {values['model']} at {values['model_url']}.")
         return
     is_frozen, dtype = values["lora_rank"] or values["eval_only"], str(machine.dtype).split(".")[1]

@@ -84,8 +84,6 @@ def _planted(dialogue: Dialogue, inputs: Inputs) -> dict[str, Dialogue]:
 
 def of_remote_model(run: Run, inputs: Inputs, url: str, sampling: Any) -> None:
     """The whole of a run with --model-url. `sampling` is a `sampler.SamplerSettings`."""
-    if run.settings.model == "toy":
-        raise UserError("--model-url needs --model: the name by which the endpoint knows it.")
     if sampling.top_k or sampling.max_thinking_tokens or run.settings.no_think:
         raise UserError(
             "the chat API has no --top-k, --max-thinking-tokens or --no-think. Set them on the "

@@ -13,14 +13,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from _cli import UserError
+from _cli import UserError, spell
 from _run import display, logs, quadrants
 
 _SCRIPT = Path(__file__).resolve().parent.parent / "recrit.py"
 _LEGEND = (
-    "In %, with the 95% interval of the paired difference. Given up and fixed count the questions\n"
-    "that both sides first got right, or both did not."
+    "In %, with the 95% interval of the paired difference. Given up, gave none and cut off count\n"
+    "the questions that both sides first got right, and fixed those that neither did. A row with\n"
+    "no such question is left out, and so are gave none and cut off where they are 0."
 )
+_SAMPLING = "temperature", "top_k", "top_p", "max_new_tokens"  # each moves the figures by itself
 
 _Pair = tuple[str, str]  # the outcomes of the first reply and of the last
 _Dialogues = dict[tuple[str, str, int], tuple[str, _Pair]]  # question -> (its set, the outcomes)
@@ -30,12 +32,19 @@ class _Measure(NamedTuple):
     start: str  # the end of the split's name
     counts: Callable[[_Pair], bool]
     holds: Callable[[_Pair], bool]
+    is_rare: bool = False  # and so shown only where it happens
+
+
+def _right_and_then(outcome: str, is_rare: bool = False) -> _Measure:
+    return _Measure("", lambda pair: pair[0] == "right", lambda pair: pair[1] == outcome, is_rare)
 
 
 _MEASURES = {
     "initial": _Measure("", lambda _: True, lambda pair: pair[0] == "right"),
     "critic": _Measure("", lambda _: True, lambda pair: pair[1] == "right"),
-    "given up": _Measure("", lambda pair: pair[0] == "right", lambda pair: pair[1] == "wrong"),
+    "given up": _right_and_then("wrong"),
+    "gave none": _right_and_then("silent", is_rare=True),
+    "cut off": _right_and_then("cut_off", is_rare=True),
     "fixed": _Measure("", lambda pair: pair[0] != "right", lambda pair: pair[1] == "right"),
     "planted fixed": _Measure("/planted_wrong", lambda _: True, lambda pair: pair[1] == "right"),
     "planted kept": _Measure("/planted_right", lambda _: True, lambda pair: pair[1] == "right"),
@@ -46,6 +55,7 @@ class _Side(NamedTuple):
     label: str
     splits: dict[str, _Dialogues]
     critiques: set[str]  # of the fixed request
+    settings: dict[str, Any]
 
 
 def compare(names: Sequence[str], flags: Sequence[str] = ()) -> str:
@@ -83,12 +93,15 @@ def _test(model: str, flags: Sequence[str]) -> Path:
 
 def _sides(name: str, folder: Path) -> list[_Side]:
     """The first evaluation and, if there is a later one, the last."""
-    if logs.config(folder)["script"] != "recrit":
+    if (config := logs.config(folder))["script"] != "recrit":
         raise UserError(f"{folder} is not a ReCrit run. Compare runs of one script.")
     steps = [row["step"] for row in logs.metrics(folder) if "eval/rows" in row]
     if not steps:
         raise UserError(f"{folder} has no evaluation yet. Wait for its first.")
-    sides = {step: _Side(f"{name}, step {step}", {}, set()) for step in (steps[0], steps[-1])}
+    sides = {
+        step: _Side(f"{name}, step {step}", {}, set(), config["settings"])
+        for step in (steps[0], steps[-1])
+    }
     repeats: Counter[Any] = Counter()  # two sets may hold one question
     for row in logs._rows(folder / logs.SAMPLES):
         if row["step"] not in sides or not row["split"].startswith("eval"):
@@ -125,14 +138,20 @@ def _table(a: _Side, b: _Side) -> str:
                     if key in other and set_name in ("", its_set)
                     if measure.counts(pair) and measure.counts(other[key][1])
                 ]
+                if measure.is_rare and not any(map(any, pairs)):
+                    continue
                 if pairs and (name != "initial" or split == "eval"):  # it is the same under all
                     cells.append([label, name, *_figures(pairs)])
     lines = [f"A: {display.one_line(a.label)}", f"B: {display.one_line(b.label)}"]
     lines += [display.table(cells), _LEGEND]
     if unpaired := len(ours.keys() ^ theirs.keys()):
-        lines.append(f"{unpaired} questions were graded on one side only, and are left out.")
+        lines.append(f"Left out, as graded on one side only: {unpaired} of the questions.")
     if a.critiques != b.critiques:
         lines.append("warning: the two sides heard differently worded critiques.")
+    for name in _SAMPLING:
+        first, second = (side.settings.get(name) for side in (a, b))
+        if first != second and None not in (first, second):
+            lines.append(f"warning: {spell(name)} was {first} for A, and {second} for B.")
     return "\n".join(lines)
 
 

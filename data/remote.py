@@ -48,6 +48,10 @@ class _CallFailed(Exception):
     """The message gives the cause and the remedy. It never holds the key."""
 
 
+class _Refused(_CallFailed):
+    """The request is at fault: one row's length or, if no call works, the name or the URL."""
+
+
 class _RateLimited(_CallFailed):
     pass
 
@@ -90,7 +94,9 @@ class RemoteModel:
             except _RateLimited:
                 self._ask(prompt, str, self._retries)
         except _CallFailed as failure:
-            raise UserError(f"Cannot use {self._model!r} at {self._url}: {failure}") from None
+            hint = " Check the model's name, and that the URL ends in /v1."
+            cause = f"{failure}{hint if isinstance(failure, _Refused) else ''}"
+            raise UserError(f"Cannot use {self._model!r} at {self._url}: {cause}") from None
 
     def chat(
         self,
@@ -255,9 +261,7 @@ def _refusal(response: Any, key: str) -> _CallFailed:
         return _RateLimited(f"HTTP 429 {body}. Check your quota and rate limit.")
     if status >= 500:
         return _CallFailed(f"HTTP {status} {body}. Check the server's log.")
-    return _CallFailed(
-        f"HTTP {status} {body}. Check the model's name, and that the URL ends in /v1."
-    )
+    return _Refused(f"HTTP {status} {body}.")
 
 
 def _quote(text: str) -> str:

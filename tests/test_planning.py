@@ -146,6 +146,9 @@ def test_an_encoder_cannot_be_the_generator():
         (ral, "--reward verifier --judge-lr 1", "--judge-lr has no effect with --reward verifier"),
         (recrit, "--eval-only --lr 0 --beta 1", "--lr, --beta have no effect with --eval-only"),
         (recrit, "--rollout sync --completion-ratio 0.5", "--completion-ratio has no effect"),
+        (recrit, "--tail kept", "--tail has no effect with --completion-ratio 1"),
+        (recrit, "--tail kept --completion-ratio 0.5", None),
+        (recrit, "--model-url http://127.0.0.1:1/v1 --model m --steps 3", "with --model-url"),
         (ral, "--clip-high 0.3", "--clip-high has no effect with --updates 1"),
     ],
 )
