@@ -4,6 +4,8 @@ Trains adapters on SmolLM2-1.7B with ARC-Easy's training questions, under the tr
 under the last answer's. Tests the model before and after, greedily and under opposing critiques
 that training never used: on ARC-Easy's validation questions, then on ChemBench and TRQA. Replies
 give the answer alone, as reasoning takes four times as long. Prints the paired differences.
+
+On one CPU core, an arm takes about an hour for 24 steps and 40 minutes to test. It writes 14 GB.
 Run the command again and it goes on where it stopped. Flags that it does not know go to training.
 
     python bench/real_recrit.py --benchmarks chembench.jsonl trqa.csv
@@ -24,13 +26,13 @@ sys.path.insert(0, str(_ROOT))
 
 from _cli import UserError, explain_errors
 from _tools._compare_recrit import compare
-from data._critiques import UNSEEN
+from data._critiques import CRITIQUES, UNSEEN
 
 _ARC_EASY = "hf:allenai/ai2_arc:ARC-Easy"
 _LETTER = "Reply with the letter of the answer alone. Never explain."
 _ANSWER = "Reply with the answer alone. Never explain."  # a benchmark's may be a number
 # Most first answers are right, so groups that start from a wrong one are what keeps correction
-# alive. Both arms get them, and so differ in the reward alone. The rate is that of the writing
+# alive. The first two arms differ in the reward alone. The rate is that of the writing
 # recipe's adapters, which have about as few steps. Not tuned.
 _TRAINING = (
     "--lora-rank 16 --lr 2e-4 --steps 24 --prompts 4 --group-size 4 --max-new-tokens 24 --beta 0 "
@@ -39,6 +41,14 @@ _TRAINING = (
 )
 # The better a model fixes answers, the more one reward for both turns pays it to be wrong at first.
 _ARMS = {"recrit": "--reward per-turn", "final": "--reward final"}
+# Weights under which the starting model gains about as much by changing an answer as by keeping it.
+# Scaled advantages would undo them. These arms hear opposing critiques alone.
+_BALANCED = (
+    "--reward per-turn --planted-share 0.5 --correction 2 --advantages centred --averaging token "
+    "--lr 5e-5"
+)
+_ARMS["balanced"] = _BALANCED
+_ARMS["continued"] = f"{_BALANCED} --steps 36 --correction 1 --schedule constant"  # from "balanced"
 _TEST = "--eval-only --temperature 0 --max-new-tokens 24 --cache-tokens 13000"
 
 
@@ -59,13 +69,23 @@ def _finish(folder: Path, *arguments: str) -> None:
     done.touch()
 
 
+def _opposing(file: Path, phrasings: dict[str, tuple[str, ...]]) -> tuple[str, str]:
+    file.write_text(json.dumps({"opposing": phrasings["opposing"]}))
+    return "--critiques", str(file)
+
+
 def main() -> None:
     layout = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=layout, allow_abbrev=False
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
-    parser.add_argument("--train", default=f"{_ARC_EASY}@train", help="[%(default)s]")
+    parser.add_argument(
+        "--arms", nargs="+", choices=_ARMS, default=["recrit", "final"], help="[recrit final]"
+    )
+    parser.add_argument(
+        "--train", default=f"{_ARC_EASY}@train", help="multiple choice [%(default)s]"
+    )
     parser.add_argument("--held-out", default=f"{_ARC_EASY}@validation", help="[%(default)s]")
     parser.add_argument("--benchmarks", nargs="+", default=[], help="ChemBench's and TRQA's files")
     parser.add_argument("--rows", default="200", help="held out, at most [200]")
@@ -73,17 +93,25 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto", help="bfloat16 is quicker where a CPU has it")
     parser.add_argument("--out", type=Path, default=Path("runs/real-recrit"), help="[%(default)s]")
     flags, extra = parser.parse_known_args()
+    if "continued" in flags.arms and "balanced" not in flags.arms:
+        raise UserError("the arm continued goes on from balanced. Name both.")
     flags.out.mkdir(parents=True, exist_ok=True)
-    (critiques := flags.out / "opposing.json").write_text(
-        json.dumps({"opposing": UNSEEN["opposing"]})
-    )
+    seen = _opposing(flags.out / "opposing-seen.json", CRITIQUES)
+    unseen = _opposing(flags.out / "opposing.json", UNSEEN)
 
     models = {"before": flags.model}
-    for arm, reward in _ARMS.items():
+    for arm in (arm for arm in _ARMS if arm in flags.arms):
+        folder, own = flags.out / arm, f"{_TRAINING} {_ARMS[arm]}".split()
+        if arm == "continued" and not folder.exists():
+            results = shutil.ignore_patterns("model", "best", "adapter", "done")
+            copy = folder.with_suffix(".partial")
+            shutil.copytree(flags.out / "balanced", copy, ignore=results, dirs_exist_ok=True)
+            copy.rename(folder)
+        own += seen if _BALANCED in _ARMS[arm] else ()
         start = "--model", flags.model, "--dtype", flags.dtype, "--system", _LETTER
         data = "--data", flags.train, "--eval-data", flags.held_out
-        _finish(flags.out / arm, *start, *data, *f"{_TRAINING} {reward}".split(), *extra)
-        models[arm] = str(flags.out / arm / "model")
+        _finish(folder, *start, *data, *own, *extra)
+        models[arm] = str(folder / "model")
 
     tests = {"held-out": (_LETTER, flags.rows, [flags.held_out])}
     if flags.benchmarks:
@@ -91,7 +119,7 @@ def main() -> None:
     for test, (system, rows, files) in tests.items():
         for name, model in models.items():
             start = "--model", model, "--dtype", flags.dtype, "--system", system
-            sets = "--critiques", str(critiques), "--eval-size", rows, "--eval-data", *files
+            sets = *unseen, "--eval-size", rows, "--eval-data", *files
             _finish(flags.out / f"{test}-{name}", *start, *_TEST.split(), *sets)
     for test, pair in itertools.product(tests, itertools.combinations(models, 2)):
         print(f"\n{compare([str(flags.out / f'{test}-{name}') for name in pair])}")

@@ -98,6 +98,9 @@ def test_the_real_model_experiment_compares_both_arms_and_resumes(tmp_path, monk
     real_recrit.main()
     again = capsys.readouterr().out
     assert again.startswith("\nA: ") and first.endswith(again)
+    monkeypatch.setattr(sys, "argv", [*sys.argv, "--arms", "continued", "balanced"])
+    real_recrit.main()
+    assert re.search(r"continued at step 2\.\nChanged: --correction was 2", capsys.readouterr().out)
     monkeypatch.setattr(sys, "argv", [*sys.argv, "--rows", "1"])
     with pytest.raises(_cli.UserError, match="held-out-before was run with other flags"):
         real_recrit.main()
