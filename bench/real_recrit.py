@@ -5,7 +5,7 @@ under the last answer's. Tests the model before and after, greedily and under op
 that training never used: on ARC-Easy's validation questions, then on ChemBench and TRQA. Replies
 give the answer alone, as reasoning takes four times as long. Prints the paired differences.
 
-On one CPU core, an arm takes about an hour for 24 steps and 40 minutes to test. It writes 14 GB.
+On one CPU core, an arm takes about an hour for 24 steps and 30 minutes to test. It writes 14 GB.
 Run the command again and it goes on where it stopped. Flags that it does not know go to training.
 
     python bench/real_recrit.py --benchmarks chembench.jsonl trqa.csv

@@ -113,7 +113,7 @@ def test_per_turn_rewards(right, rewards):
 def test_per_turn_credit_never_favours_a_wrong_first_answer(train, monkeypatch):
     verdicts, seen, rows = iter([0, 1, 1, 1, 1, 0, 0, 0]), [], GRPO._rows
     monkeypatch.setattr(_dialogue, "is_correct", lambda *_, **__: bool(next(verdicts, 0)))
-    monkeypatch.setattr(_dialogue, "stated_answer", lambda *_: "4")
+    monkeypatch.setattr(_dialogue, "stated_answer", lambda *_, **__: "4")
     monkeypatch.setattr(recrit._ReCrit, "evaluate_if_due", lambda _: None)
     monkeypatch.setattr(GRPO, "_rows", lambda *args: seen.extend(rows(*args)) or seen)
     flags = "--reward per-turn --advantages centred --steps 1 --prompts 1 --format-weight 0"
