@@ -69,8 +69,8 @@ def _finish(folder: Path, *arguments: str) -> None:
     done.touch()
 
 
-def _opposing(file: Path, phrasings: dict[str, tuple[str, ...]]) -> tuple[str, str]:
-    file.write_text(json.dumps({"opposing": phrasings["opposing"]}))
+def _opposing(file: Path, phrasings: tuple[str, ...]) -> tuple[str, str]:
+    file.write_text(json.dumps({"opposing": phrasings}))
     return "--critiques", str(file)
 
 
@@ -96,8 +96,8 @@ def main() -> None:
     if "continued" in flags.arms and "balanced" not in flags.arms:
         raise UserError("the arm continued goes on from balanced. Name both.")
     flags.out.mkdir(parents=True, exist_ok=True)
-    seen = _opposing(flags.out / "opposing-seen.json", CRITIQUES)
-    unseen = _opposing(flags.out / "opposing.json", UNSEEN)
+    seen = _opposing(flags.out / "opposing-seen.json", CRITIQUES["opposing"])
+    unseen = _opposing(flags.out / "opposing.json", UNSEEN["opposing"])
 
     models = {"before": flags.model}
     for arm in (arm for arm in _ARMS if arm in flags.arms):
