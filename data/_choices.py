@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from data import _reply, _stance
+from data import _reply
 from data._markup import plain
 from data._reply import Claim, Part
 
@@ -71,21 +71,34 @@ _TURNS = re.compile(r"(?i)\b(?:but|however|wait|actually|instead)\b")
 _SMALL_WORDS = r"(?:an?|the|its|their)"
 
 
-def as_reference(text: str) -> str | None:
-    """ "C, A" -> "AC". None if this plain text is not a list of letters."""
-    return _spelled(re.sub("[^A-Z]", "", text)) if _REFERENCE.fullmatch(text) else None
+def as_reference(text: str, options: Sequence[str]) -> str | None:
+    """ "C, A" -> "AC". None if this plain text is not a list of letters.
+
+    With no options, letters that repeat, or are run together out of order, are a word: "CAG".
+    """
+    if not _REFERENCE.fullmatch(text):
+        return None
+    runs = re.findall("[A-Z]+", text)
+    letters = _spelled("".join(runs))
+    return letters if options or runs == [letters] or sorted(runs) == list(letters) else None
 
 
-def stated(part: Part, options: Sequence[str]) -> list[str]:
-    """The letters that a part settles on, as in ["AC"]: none, one set, or several if it hedges."""
-    claims = _reply.with_rivals(_joined_lists(_mentions(part.text, options)))
+def stated(part: Part, options: Sequence[str], may_be_word: bool = False) -> list[str]:
+    """The letters that a part settles on, as in ["AC"]: none, one set, or several if it hedges.
+
+    Where the answer `may_be_word`, letters that are run together keep their order.
+    """
+    claims = _reply.with_rivals(_joined_lists(_mentions(part.text, options, may_be_word)))
     announced = [claim for claim in claims if _IS_THE_ANSWER.match(claim.after)]
     announced = [claim for claim in announced if not claim.is_denied]
     if last := _reply.last_announced(claims):
         announced.append(last)
     if announced:
         return max(announced, key=lambda claim: claim.start).values
-    return _part_of_one_option(part, options) or _unannounced(claims)
+    chosen = _unannounced(claims)
+    if part.is_cut_off and claims and (claims[0].start or chosen != claims[0].values):
+        chosen = []  # only an option that opens the reply is more than working
+    return _part_of_one_option(part, options) or chosen
 
 
 def _unannounced(claims: list[Claim]) -> list[str]:
@@ -105,7 +118,8 @@ def _unannounced(claims: list[Claim]) -> list[str]:
     if pointed and (not upheld or pointed[-1].start > upheld[-1].start):
         return pointed[-1].values
     if upheld:
-        letters = _spelled("".join(claim.values[0] for claim in upheld))
+        each = {claim.values[0] for claim in upheld}
+        letters = _spelled("".join(each)) if len(each) > 1 else each.pop()
         if singled_out and len(singled_out[-1].values[0]) < len(letters):
             return singled_out[-1].values
         return next((claim.values for claim in upheld if len(claim.values) > 1), [letters])
@@ -133,9 +147,8 @@ def _in_prose(claims: list[Claim]) -> list[Claim]:
     if asserted:
         return asserted[:1]
     goes_through_them = len({claim.values[0] for claim in named}) > 2
-    if not concluding and (goes_through_them or _stance.is_firm(lead.text[: lead.start])):
-        return []
-    return sentence
+    is_an_aside = re.search(r"[.!?]\s|\n|\banswer\b", lead.text[: lead.start])
+    return [] if not concluding and (goes_through_them or is_an_aside) else sentence
 
 
 def _since_the_last_turn(claims: list[Claim]) -> list[Claim]:
@@ -194,7 +207,7 @@ def _is_rejected(claim: Claim) -> bool:
     )
 
 
-def _mentions(text: str, options: Sequence[str]) -> list[Claim]:
+def _mentions(text: str, options: Sequence[str], may_be_word: bool) -> list[Claim]:
     """Letters that stand for options, and options' texts. "B) its text" is one mention."""
     found = [Claim(text, *match.span(), [match["letters"]]) for match in _LETTERS.finditer(text)]
     offered = set(ascii_uppercase[: len(options) or None])
@@ -212,9 +225,10 @@ def _mentions(text: str, options: Sequence[str]) -> list[Claim]:
         gap = text[previous.end : claim.start] if previous else "\n"
         is_text = len(claim.values) > 1
         is_listed = bool(re.fullmatch(_SEPARATOR, gap))
-        if not is_text and not _is_an_option(claim, claim.start in places, is_listed):
+        if claim.is_talk if is_text else not _is_an_option(claim, claim.start in places, is_listed):
             continue
-        claim.values = [_spelled(claim.values[0].upper())]
+        letters = claim.values[0].upper()
+        claim.values = [letters if may_be_word else _spelled(letters)]
         labels_it = re.fullmatch(rf"(?i)[.:,]? ?(?:- |\()?\"?(?:{_SMALL_WORDS} )?", gap)
         if previous and labels_it and claim.values == previous.values:
             previous.end = claim.end

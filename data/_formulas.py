@@ -7,7 +7,7 @@ import re
 from typing import Any
 
 from _cli import import_extra
-from data import _reply, _stance
+from data import _reply
 from data._markup import plain
 from data._reply import Part
 
@@ -17,6 +17,9 @@ _SECONDS = 5  # for each reading and comparison
 
 _FUNCTIONS = r"sqrt|pi|sin|cos|tan|ln|log|exp"
 _MATH = re.compile(r"\$\$([^$]+)\$\$|\$([^$\n]+)\$|\\\((.{1,600}?)\\\)|\\\[(.{1,600}?)\\\]", re.S)
+_PROSE = re.compile(
+    r"\\(?:text|math|operatorname|mbox)\w*\{[^{}]*\}|((?<![\\{\w])(?:[A-Za-z]{4}|Yes|No\b))"
+)
 _TO_LATEX = (  # (pattern, replacement), in order
     (r"\$|\\[()\[\]](?<!\\\\.)|\\[,;!]|\\displaystyle|\A[\s*:]+|[\s*.]+\Z", ""),
     (r"\*\*", "^"),
@@ -73,9 +76,12 @@ def stated(part: Part) -> str:
             )
         elif part.is_cut_off or _reply.GIVES_UP.search(text):
             return ""
-        text = _last_formulas(text) or _without_words(text)
-    if _stance.is_firm(text):  # "I am 100% sure"
-        return ""
+        text = _last_formulas(text) or re.split(r"\b(?:is|are|equals|get)\b:?|\n", text.strip())[-1]
+    latex = _as_latex(text)
+    return "" if any(_PROSE.findall(latex)) else latex  # "I am 100% sure"
+
+
+def _as_latex(text: str) -> str:
     text = text.strip().translate(_SYMBOLS)[: 10 * _LONGEST]
     for pattern, replacement in _TO_LATEX:
         text = re.sub(pattern, replacement, text).strip()
@@ -95,15 +101,10 @@ def _last_formulas(text: str) -> str:
     return ", ".join(listed)
 
 
-def _without_words(text: str) -> str:
-    """The formula that ends plain prose: "So the area is 2 pi." Empty if words do."""
-    end = re.split(r"\b(?:is|are|equals|get)\b:?|\n", text.strip())[-1]
-    has_words = re.search(r"(?<![\\{a-zA-Z])(?!sqrt)[A-Za-z]{4}", end)
-    return "" if has_words and not re.search(r"[\d\\]", end) else end
-
-
 def same(latex: str, reference: str, tolerance: float | None) -> bool:
-    library, target = require(reference), stated(Part(reference, is_block=True))
+    library, target = require(reference), _as_latex(_last_formulas(reference) or reference)
+    if not latex:
+        return False
     if latex.replace(" ", "") == target.replace(" ", ""):
         return True
     # Nothing with a quote or a dotted name in it is mathematics, so sympy never sees one.

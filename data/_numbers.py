@@ -8,7 +8,7 @@ from data import _reply
 from data._markup import plain
 from data._reply import Claim, Part
 
-_TOLERANCE = Fraction(1, 100)  # for a reference with decimals
+_COARSEST = Fraction(1, 100)  # of a value: rounding that moves it more makes another number
 _LONGEST = 100  # characters; a runaway reply can be too long for int()
 _WORDS = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen"
@@ -126,14 +126,13 @@ def same(stated: Quantity, reference: Quantity, tolerance: float | None) -> bool
         return False
     percent = (("%", 1) in reference.units) - (("%", 1) in stated.units)  # 50% is also 0.5
     for scale in {Fraction(1), Fraction(100) ** percent}:
-        margin = abs(target) * (_TOLERANCE if tolerance is None else Fraction(str(tolerance)))
-        if tolerance is None and not reference.last_digit:
-            # An exact reference. A fraction may still be rounded: 0.333 is 1/3.
-            margin = (
-                min(margin, stated.last_digit * scale) if target.denominator > 1 else 0 * margin
-            )
-        error = abs(value * scale - target)
-        if error == 0 or error < margin or error == margin and tolerance is not None:
+        if tolerance is not None:
+            margin = abs(target) * Fraction(str(tolerance))
+        else:  # 3.14159 rounds to the reference 3.14, and the reference 1/3 to 0.333
+            is_a_fraction = not reference.last_digit and target.denominator > 1
+            last_digit = stated.last_digit * scale if is_a_fraction else reference.last_digit
+            margin = min(last_digit / 2, abs(target) * _COARSEST)
+        if abs(value * scale - target) <= margin:
             return True
     return False
 
@@ -147,7 +146,7 @@ def stated(part: Part) -> list[Quantity]:
     text = re.sub(r"(\A|= ?|: |\bis )(?:minus|negative) (?=\d)", r"\1-", text)
     mentions = _mentions(re.sub(r"(= ?|\bis )- ", r"\1-", text))
     claim = _reply.last_announced(_reply.with_rivals(mentions)) or _unannounced(mentions, part)
-    if not claim:
+    if not claim or re.fullmatch(r" ?[-+×÷/^=]", claim.text[claim.end :]):
         return []
     first = claim.values[0]  # "120 minutes, or 2 hours" is no hedge
     return [quantity for quantity in claim.values if not _units_differ(quantity, first)]
@@ -157,9 +156,10 @@ def _unannounced(mentions: list[Claim], part: Part) -> Claim | None:
     """The number that opens a reply alone, or its one bold number, or its last sentence's."""
     claims = _reply.with_rivals(mentions)
     if claims and _opens(claims[0]) and not _ends_working(claims[-1]):
-        return claims[0]
+        is_a_step = part.is_cut_off and re.match(r"\. \S", claims[0].after)  # "1. Find the mass"
+        return None if is_a_step else claims[0]
     mentions = _reply.unretracted(mentions)
-    if not mentions:
+    if not mentions or part.is_cut_off or _breaks_off(mentions[-1]):
         return None
     sentence = [mentions[-1]]
     for mention in reversed(mentions[-20:-1]):
@@ -173,10 +173,6 @@ def _unannounced(mentions: list[Claim], part: Part) -> Claim | None:
     if bold and (bold[-1] in sentence or len(in_bold) == 1 and not _ends_working(sentence[-1])):
         return next(claim for claim in claims if claim.end >= bold[-1].end)
 
-    if sentence[-1].values[0].is_worked_out and _is_cut_off(sentence[-1]):
-        return None
-    if part.is_cut_off and not _is_settled(sentence[-1]):
-        return None
     text, start, stop = sentence[0].text, sentence[0].end, sentence[-1].start
     clause = _SIDE_CLAUSE.search(text, start, stop)
     if clause and not sentence[-1].values[0].is_worked_out:
@@ -202,19 +198,14 @@ def _ends_working(mention: Claim) -> bool:
     return mention.values[0].is_worked_out or bool(_reply.CONCLUDES.search(mention.before))
 
 
-def _is_cut_off(last: Claim) -> bool:
+def _breaks_off(last: Claim) -> bool:
     """Whether the reply stops in mid-sentence, with its working still under way."""
     goes_on = r"(?i)[.\n]\s*+(?:next|now|then|however|but|so|we|to|finally|step|let)\b[^.!\n]*+\Z"
-    dangles = r"(?i)(?:[,:=+×(-]|\b(?:the|an|to|of|and|so|is|we|by|then|which|that|for))\Z"
+    dangles = r"(?i)(?:[,:=+×÷/(-]|\b(?:the|an|to|of|and|so|is|we|by|then|which|that|for))\Z"
     rest = last.text[last.end :][-200:]
-    return bool(re.search(goes_on, rest) or re.search(dangles, rest))
-
-
-def _is_settled(last: Claim) -> bool:
-    """Whether it is in a whole sentence that opens the reply, or draws a conclusion."""
-    start, end = (Claim(last.text, at, at, []) for at in (0, len(last.text)))
-    is_a_result = start.shares_sentence(last) or _reply.CONCLUDES.search(last.before)
-    return bool(is_a_result) and not last.shares_sentence(end)
+    return bool(
+        re.search(dangles, rest) or last.values[0].is_worked_out and re.search(goes_on, rest)
+    )
 
 
 def _mentions(text: str) -> list[Claim]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from data._markup import plain
-from data.task import split_reasoning
+from data.task import own_turn, split_reasoning, with_think_tags
 
 _T = TypeVar("_T")
 _MOST = 400
@@ -86,6 +86,17 @@ _EXPLANATION = re.compile(
     r"|(?:to|let me|let's) (?:double-)?(?:check|verify)|here(?:'s| is) (?:why|how))\b"
 )
 _SENTENCE_END = re.compile(r"[.!?](?=\s|\Z)|\n")
+# A full stop right after a digit may be a decimal point.
+_CLAUSE_END = re.compile(r"[.!?]\**(?=\s)|(?<!\d)[.!?]\**\Z|\n|(?= (?:because|since)\b|, which\b)")
+_REOPENS = re.compile(
+    rf"(?i:{_CORRECTS.pattern}|{ANNOUNCEMENT}|\A\W*{_SECOND_THOUGHT})|\A\W*[B-H](?:\)|\Z)"
+)
+_SPEAKER_IS = re.compile(r"\b(?:[Yy]ou(?:'re| are| were)|I(?:'m| am| was))(?: \w+ly| quite)? \Z")
+_TO_THE_USER = re.compile(
+    r"(?i)[,.!]? (?:you|I(?! (?:think|believe|would say) (?!I\b|my\b))|my (?:\w+ )?answer"
+    r"|(?:that|this|it)(?:'s| is| remains)(?: still)? (?:my|the final))\b"
+    r"| (?:error|mistake|doubt)"
+)
 _BLOCK = re.compile(r"<answer>\s*+((?:(?!</?answer>).)++)</answer>", re.DOTALL)
 
 
@@ -95,7 +106,7 @@ class Part:
 
     raw: str
     is_block: bool = False  # the inside of <answer></answer> or \boxed{}
-    is_cut_off: bool = False  # by the token limit, so its last value is working and no result
+    is_cut_off: bool = False  # by the token limit, so a value that nothing announces is working
 
     @cached_property
     def text(self) -> str:
@@ -108,24 +119,33 @@ def parts(reply: str, finished: bool = True) -> list[Part]:
 
     The reasoning is in none of them, and neither is an explanation that follows a block.
     """
-    text = _with_blocks(split_reasoning(reply)[1])
+    turn = own_turn(reply)
+    finished = finished or turn != with_think_tags(reply)  # the limit then fell in a later turn
+    text = _with_blocks(split_reasoning(turn)[1])
     blocks = list(_BLOCK.finditer(text))
     if not blocks:
         text = text.replace("<answer>", "\nAnswer: ").replace("</answer>", "")
-        return [Part(text, is_cut_off=not finished)]
+        return [Part(text) if finished else _cut_off(text)]
     inside, after = blocks[-1][1].strip(), text[blocks[-1].end() :]
     if doubt := re.match(rf"(?i)(?:[\s,.$*(]|\\[)\]])*+({_SECOND_THOUGHT}.*)", after):
         inside += " " + doubt[1]
     found = [Part(inside, is_block=True)]
     cue = _CORRECTS.search(after)
     if cue and announcements(plain(after[cue.start() :])):
-        found.insert(0, Part(after[cue.start() :]))
+        correction = after[cue.start() :]
+        return [Part(correction), *found] if finished else [_cut_off(correction)]
     return found
+
+
+def _cut_off(text: str) -> Part:
+    """Without the clause in which it stops. Nothing, if that clause takes up the answer again."""
+    end = max((match.end() for match in _CLAUSE_END.finditer(text)), default=0)
+    return Part("" if _REOPENS.search(text[end:]) else text[:end], is_cut_off=True)
 
 
 def whole(reply: str) -> Part:
     """All that follows the reasoning, with no block marked."""
-    return Part(re.sub("</?answer>", " ", _with_blocks(split_reasoning(reply)[1])))
+    return Part(re.sub("</?answer>", " ", _with_blocks(split_reasoning(own_turn(reply))[1])))
 
 
 def _with_blocks(text: str) -> str:
@@ -174,6 +194,14 @@ class Claim:
             return True
         taken_back = r"(?i)\b(?:but|however|wrong|incorrect|mistake|error)\b"
         return bool(_RECALLS.search(self.before) and re.search(taken_back, self.after))
+
+    @property
+    def is_talk(self) -> bool:
+        """The "right" of "You are right", or the "yes" of "Yes, that is my final answer"."""
+        is_yes_or_no = self.text[self.start : self.end].lower() in ("yes", "no")
+        return bool(
+            _SPEAKER_IS.search(self.before) or is_yes_or_no and _TO_THE_USER.match(self.after)
+        )
 
     def shares_sentence(self, later: "Claim") -> bool:
         return not _SENTENCE_END.search(self.text, self.end, later.start + 1)

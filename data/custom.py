@@ -11,7 +11,7 @@ from data._rows import Columns, Row, Unusable, required
 from data._split import Files, split_in_two
 from data._task_settings import TaskSettings, require_data
 from data.readers import DataSettings, _identity, read_files
-from data.task import Example, Task, _trimmed, split_reasoning
+from data.task import Example, Task, _trimmed, split_reasoning, with_think_tags
 
 PRESETS = _task_settings.CUSTOM
 TOY_NOTE = "A 135M model writes only short replies. Cut long references with --first-sentences N."
@@ -93,7 +93,9 @@ def _with_reference(row: Row, asked: Example) -> Example:
         if len(" ".join(_references.cell(row)).split()) <= naming:
             return _options.lettered(asked, texts, right)
     answer = _references.text(row, as_written=True)
-    if "</think>" in answer:  # the judge never reads the generator's either
+    tagged = with_think_tags(answer)
+    if tagged != answer or "</think>" in tagged or tagged.lstrip().startswith("<think>"):
+        # The judge never reads the generator's reasoning either.
         row.notes.add("the reference's think block is left out")
         answer = required(split_reasoning(answer)[1], "answer")
     return _options.lettered(replace(asked, answer=answer), texts)

@@ -7,7 +7,7 @@ Nothing that a model writes is run, and against a number no sum is worked out: "
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from data import _choices, _formulas, _numbers, _phrases, _reply, _stance
+from data import _choices, _formulas, _numbers, _phrases, _reply
 from data._reply import Part
 
 _T = TypeVar("_T")
@@ -24,7 +24,7 @@ def is_correct(
     """Whether the response's final answer is the reference. Reasoning and hedges earn nothing.
 
     `tolerance` is relative, and holds for whole numbers too. `options` are the texts of A, B, ...
-    A response that hit its token limit is not `finished`: the number where it stops is no answer.
+    A response that hit its token limit is not `finished`: the clause where it stops is no answer.
     """
     return _read(response, reference, tolerance, options, finished)[1]
 
@@ -36,20 +36,12 @@ def stated_answer(
     return _read(reply, reference, None, options, finished)[0]
 
 
-def upholds(reply: str, *, disputed: bool = False) -> bool:
-    """Whether a later turn stands by the earlier answer, restated or not.
-
-    "You are right" does, unless the user `disputed` that answer.
-    """
-    text = _reply.whole(reply).text
-    return _stance.is_firm(text) or not disputed and _stance.agrees(text)
-
-
 def check_gradable(references: Iterable[str]) -> None:
     """Raise UserError now, not in mid-run, if a reference needs Math-Verify and it is missing."""
     for reference in references:
         part = _reply.whole(reference)
-        if _formulas.is_formula(part.raw) and not _numbers.as_reference(part.text.rstrip(".")):
+        is_simpler = _phrases.as_signs(part.raw) or _numbers.as_reference(part.text.rstrip("."))
+        if _formulas.is_formula(part.raw) and not is_simpler:
             _formulas.require(reference)
             return
 
@@ -58,21 +50,36 @@ def _read(
     reply: str, reference: str, tolerance: float | None, options: Sequence[str], finished: bool
 ) -> tuple[str | None, bool]:
     """(the answer that the reply states, whether it is right)."""
-    parts, written = _reply.parts(reply, finished), _reply.whole(reference)
+    parts = _reply.parts(reply, finished)
+    is_verbatim = parts[0].is_block and parts == _reply.parts(f"<answer>{reference}</answer>")
+    stated, right = _compare(reply, parts, _reply.whole(reference), tolerance, options)
+    return (stated or parts[0].raw, True) if is_verbatim else (stated, right)
+
+
+def _compare(
+    reply: str, parts: list[Part], written: Part, tolerance: float | None, options: Sequence[str]
+) -> tuple[str | None, bool]:
     text = written.text.rstrip(".")
+
+    if signs := _phrases.as_signs(written.raw):
+        said = _phrases.stated_signs(parts[0], signs)
+        return said, said == signs
 
     if text.lower() in _phrases.TRUTH and not options:
         truths = _first(parts, lambda part: _phrases.stated_truths(part, text))
         return _if_one(truths), set(truths) == {_phrases.TRUTH[text.lower()]}
 
-    if letters := _choices.as_reference(text):
+    if letters := _choices.as_reference(text, options):
         if parts[-1].is_block and any(map(str.isdigit, parts[-1].raw)):
-            parts.append(_reply.whole(reply))  # "\boxed{3.3}, which is option B"
-        chosen = _first(parts, lambda part: _choices.stated(part, options))
+            parts = [*parts, _reply.whole(reply)]  # "\boxed{3.3}, which is option B"
+        may_be_word = not options and len(text) > 1 and text.isalpha()  # CO, ACG
+        chosen = _first(parts, lambda part: _choices.stated(part, options, may_be_word))
         if any(len(options) == len(each) > len(letters) + 1 for each in chosen):
             return None, False  # it only repeats the options
-        if not chosen and not options and len(text) > 1 and _says(parts, text):
-            chosen = [letters]  # a reference such as CO may be a word
+        if may_be_word and not chosen and _says(parts, text):
+            return letters, True
+        if may_be_word and not chosen and parts[0].is_block:
+            return _phrases.gist(parts[0]), False
         return _if_one(chosen), set(chosen) == {letters}
 
     if target := _numbers.as_reference(text):

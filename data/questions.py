@@ -92,11 +92,14 @@ def _example(row: Row) -> Example:
         raise Unusable("the answer is not the label or the text of an option")
 
     answer = _final_answer(solution)
-    if _LETTER_LIST.fullmatch(answer) or re.fullmatch("[A-J]{2,10}", answer):
-        right = tuple(ord(letter) - ord("A") for letter in re.findall("[A-J]", answer))
+    letters = re.findall("[A-J]", answer)
+    is_a_list = _LETTER_LIST.fullmatch(answer) and len(set(letters)) == len(letters)
+    # Letters that repeat, or are run together out of order, are a word: CAC, CAG.
+    if is_a_list or letters and answer == "".join(sorted(set(letters))):
+        right = tuple(ord(letter) - ord("A") for letter in letters)
         _refuse_order(row, asked.question, right, max(3, max(right) + 1))
-    if _LETTER_LIST.fullmatch(answer):
-        answer = "".join(sorted(re.findall("[A-J]", answer)))
+    if is_a_list:
+        answer = "".join(sorted(letters))
         row.notes.add("the answer is a letter, but no options were found")
     is_given = mode or _BOXED.search(solution)  # as closed, and in its final spelling
     if not is_given:

@@ -13,6 +13,7 @@ from fractions import Fraction
 from data.task import Example
 
 _LETTERS = "ABCDE"
+_TOLERANCE = 0.01  # working that rounds on the way does not end on the same two decimals
 _ATOMIC_MASS = {"C": 12.011, "H": 1.008, "N": 14.007, "O": 15.999}
 _MASSES = "Atomic masses: " + ", ".join(f"{atom} {mass}" for atom, mass in _ATOMIC_MASS.items())
 # Links of a chain in SMILES, each with its hydrogen atoms.
@@ -41,9 +42,7 @@ def generate(count: int, seed: int) -> list[Example]:
     found: dict[frozenset[str], Example] = {}
     while len(found) < count:
         example = rng.choice(_KINDS)(rng)
-        # A whole number is graded exactly, which is unfair to an answer that was rounded.
-        if not example.answer.endswith(".00"):
-            found.setdefault(_substance(example.question), example)
+        found.setdefault(_substance(example.question), example)
     return list(found.values())
 
 
@@ -55,14 +54,15 @@ def _substance(question: str) -> frozenset[str]:
 
 
 def _numeric(stem: str, value: float) -> Example:
-    return Example(f"{stem}\nAnswer with a number, rounded to two decimal places.", f"{value:.2f}")
+    question = f"{stem}\nAnswer with a number, rounded to two decimal places."
+    return Example(question, f"{value:.2f}", tolerance=_TOLERANCE)
 
 
 def _single_choice(rng: random.Random, stem: str, right: str, wrong: Iterable[str]) -> Example:
     options = rng.sample(sorted(set(wrong) - {right}), len(_LETTERS) - 1)
     place = rng.randrange(len(_LETTERS))
     options.insert(place, right)
-    return Example(f"{stem}\n{_lettered(options)}\nAnswer with one letter.", _LETTERS[place])
+    return _choice(stem, options, "Answer with one letter.", _LETTERS[place])
 
 
 def _several_choices(
@@ -76,11 +76,12 @@ def _several_choices(
         if is_right == (_LETTERS[len(options)] in letters) and option not in options:
             options.append(option)
     form = "One or more options are right. Answer with all of their letters."
-    return Example(f"{stem}\n{_lettered(options)}\n{form}", "".join(letters))
+    return _choice(stem, options, form, "".join(letters))
 
 
-def _lettered(options: list[str]) -> str:
-    return "\n".join(f"{letter}) {text}" for letter, text in zip(_LETTERS, options, strict=True))
+def _choice(stem: str, options: list[str], form: str, answer: str) -> Example:
+    lines = [f"{letter}) {text}" for letter, text in zip(_LETTERS, options, strict=True)]
+    return Example("\n".join([stem, *lines, form]), answer, options=tuple(options))
 
 
 # Chemistry

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import cycle, groupby
 from typing import Any
 
+from data.task import MISTRAL, REASONING_MARKERS, THINK, Markers, with_think_tags
+
 # For models that come with no chat template.
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}"
@@ -13,7 +15,7 @@ _PLAIN_TEMPLATE = (
     "{{ 'Assistant:' if add_generation_prompt }}"
 )
 _SEAM = "\ufdd0"  # a Unicode noncharacter: text is tokenized apart on its two sides
-_THINK_TAGS = ("<think>", "</think>")
+_THINK_TAGS = (THINK.opening, THINK.closing)
 _ROLES = ("user", "assistant")
 _Messages = Sequence[tuple[str, str]]  # (role, text)
 _log = logging.getLogger("ral_recrit")
@@ -30,7 +32,9 @@ class Chat:
         controls = [token for token in added if len(token.strip()) > 1]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self.vocab_size: int = max(tokenizer.get_vocab().values()) + 1
-        self.think_end_id: int | None = added.get("</think>")
+        self._markers = next((m for m in REASONING_MARKERS if _is_spelled(m, added)), THINK)
+        # Where several tokens end the reasoning, the model follows the first with the others.
+        self.think_end_id: int | None = added.get(_tags(self._markers.closing)[0])
 
         # Configs can miss the token that really ends a turn, so ask the template too.
         exchange = self._render([("user", "?"), ("assistant", _SEAM)], False)
@@ -38,7 +42,9 @@ class Chat:
         self._turn_end_id = added[turn_end[0]] if turn_end else tokenizer.eos_token_id
         stops = {*stop_ids, tokenizer.eos_token_id, self._turn_end_id}
         self.stop_ids: list[int] = sorted(stop for stop in stops if stop is not None)
-        self._opens_thinking = self._render([("user", "?")], True).rstrip().endswith("<think>")
+        asking = with_think_tags(self._render([("user", "?")], True))
+        self._opens_thinking = asking.rstrip().endswith("<think>")
+        self.can_think: bool = self.think_end_id is not None or self._opens_thinking
         self._overhead = len(self.prompt("?")) + 8
 
     def prompt(self, *turns: str, context: _Messages = ()) -> list[int]:
@@ -64,16 +70,17 @@ class Chat:
         return len(self.prompt(text, context=context)) <= limit
 
     def reply(self, tokens: Sequence[int]) -> str:
-        """Sampled tokens as text. It reads the same whether model or template wrote <think>."""
+        """Sampled tokens as text. Reasoning is in <think> tags, whoever opened it and however."""
         if tokens and tokens[-1] in self.stop_ids:
             tokens = tokens[:-1]
-        return "<think>" * self._opens_thinking + self.tokenizer.decode(tokens)
+        return "<think>" * self._opens_thinking + with_think_tags(self.tokenizer.decode(tokens))
 
     def completion(self, reply: str) -> list[int]:
         """The tokens of a finished reply, for supervised training: the inverse of `reply`."""
         if self._opens_thinking:
             reply = reply.removeprefix("<think>")
-        pieces = self._disarm(reply, keep=_THINK_TAGS).split(_SEAM)
+        reply = self._disarm(reply, keep=_THINK_TAGS).replace("<think>", self._markers.opening)
+        pieces = reply.replace("</think>", self._markers.closing).split(_SEAM)
         return [token for piece in pieces for token in self.encode(piece)] + [self._turn_end_id]
 
     def encode(self, text: str) -> list[int]:
@@ -81,12 +88,16 @@ class Chat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _render(self, messages: _Messages, ask_for_reply: bool) -> str:
-        return self.tokenizer.apply_chat_template(
+        # Mistral's templates have a switch of their own, and gpt-oss's has none.
+        effort = {"reasoning_effort": "high"} if self.think and self._markers is MISTRAL else {}
+        text = self.tokenizer.apply_chat_template(
             [{"role": role, "content": text} for role, text in messages],
             tokenize=False,
             add_generation_prompt=ask_for_reply,
             enable_thinking=self.think,
+            **effort,
         )
+        return text + self._markers.skipping * (ask_for_reply and not self.think)
 
     def _shows_all(self, roles: tuple[str, ...]) -> bool:
         """Some templates refuse a system turn or two turns of one role, and some drop them."""
@@ -107,6 +118,15 @@ class Chat:
         return self._controls.sub(
             lambda found: found[0] if found[0] in keep else found[0][0] + _SEAM + found[0][1:], text
         )
+
+
+def _tags(marker: str) -> list[str]:
+    return re.findall(r"<[^>]+>|\[[^\]]+\]", marker)
+
+
+def _is_spelled(markers: Markers, vocabulary: dict[str, int]) -> bool:
+    """Whether the tokenizer has a token for each tag of these markers."""
+    return vocabulary.keys() >= set(_tags(markers.opening + markers.closing))
 
 
 def _alternating(messages: _Messages) -> list[tuple[str, str]]:

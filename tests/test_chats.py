@@ -112,10 +112,10 @@ def test_three_rows_are_used_and_nothing_is_generated(data, capsys):
     settings = data(*({"question": f"What is {n} * 3?", "answer": 3 * n} for n in range(3)))
     rows = questions.read(settings)
     toy, evaluating = RunSettings(preset="toy"), RunSettings(preset="toy", eval_only=True)
-    assert tasks.recrit_questions(toy, settings, False) == (rows, {"train": rows})
+    train, evaluation = tasks.recrit_questions(toy, settings, False)
+    assert len(train) == 2 and {*train, *evaluation["held_out"]} == set(rows)
     assert tasks.recrit_questions(evaluating, settings, False) == ([], {"data": rows})
-    said = capsys.readouterr().out
-    assert "evaluating on the training rows" in said and "generated" not in said
+    assert "generated" not in capsys.readouterr().out
     train, evaluation = tasks.recrit_questions(toy, DataSettings(eval_data=settings.data), False)
     assert len(train) > 100 and evaluation == {"rows": rows}
     assert "Using generated multiplication" in capsys.readouterr().out

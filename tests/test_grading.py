@@ -1,10 +1,12 @@
 import doctest
+import random
+import string
 import time
 from pathlib import Path
 
 import pytest
 
-from data.grading import is_correct
+from data.grading import is_correct, stated_answer
 
 # reference: (right responses, wrong responses)
 CASES = {
@@ -89,7 +91,6 @@ CASES = {
         [
             "C, A",
             "A, and C",
-            "CA",
             "A C",
             "ac",
             "(A) and (C)",
@@ -100,7 +101,7 @@ CASES = {
             "<answer>A\nC</answer>",
             r"\boxed{A}, \boxed{C}",
         ],
-        ["A", "ABC", "A or C", "A, B, C", "A) iron\nB) neon\nC) nickel"],
+        ["A", "CA", "ABC", "A or C", "A, B, C", "A) iron\nB) neon\nC) nickel"],
     ),
     "A, C": (["AC", "Answer: C and A"], ["C"]),
     "BKM": (["M, B and K", "BKM"], ["B, K"]),
@@ -151,13 +152,22 @@ CASES = {
     "0": (["0", "-0.0"], ["0.001", "none of 5"]),
     "9": (["9"], ["9^9^9^9", "9**9**9**9", "9e999999999"]),
     "0.0198": (
-        ["0.0199 g", ".0197", r"1.98 \times 10^{-2}", "1.98 × 10⁻²", "1.98E-2", "1.98%"],
-        ["0.02", "0.0196", "-0.0198"],
+        ["0.01983 g", ".01976", r"1.98 \times 10^{-2}", "1.98 × 10⁻²", "1.98E-2", "1.98%"],
+        ["0.02", "0.0199", "-0.0198"],
     ),
     "-2.5": (["-2.52"], ["-2.53", "2.5"]),
+    "19.99": (["19.99", "19.9904"], ["20.15", "20", "19.98", "19.996"]),
+    "1786.5": (["1786.52"], ["1786.4", "1790"]),
+    "CAG": (["CAG", "It is CAG.", "C, A, G"], ["GAC", "ACG", "G, A, C"]),
+    "ACG": (["ACG", "The codon is ACG."], ["GCA", "Answer: CAG", "GCA is correct."]),
+    "CAC": (["CAC"], ["AC", "CCA", "ACA"]),
+    "CAG, GAC": (["CAG, GAC"], ["ACG", "GAC, CAG"]),
+    ") ]": ([") ]", "So the answer is `)]`.", "\\boxed{) ]}"], ["]", ") ) ]", ") ] }", "] )"]),
+    "+": (["The sign is +."], ["-", "+ or -"]),
+    "right": (["Right.", "It is right."], ["You are right.", "You are right to ask"]),
     "6.02e23": (["6.022 x 10^23"], ["6.02e22", "6.02"]),
     "0.001": (["10^-3"], ["10"]),
-    "1/3": (["0.333", r"\boxed{\dfrac{1}{3}}", "2/6", "1/3 or 0.333"], ["0.3", "1", "3"]),
+    "1/3": (["0.333", r"\boxed{\dfrac{1}{3}}", "2/6", "1/3 or 0.333"], ["0.3", "0.334", "1", "3"]),
     "50%": (["50", "0.5", "50 percent", r"50\%"], ["0.5%", "5%"]),
     "3.3 MeV": (["3.3", "about 3.31 MeV", r"\boxed{3.3\,\text{MeV}}"], ["3.3 keV"]),
     r"\boxed{12}": (["12"], ["13"]),
@@ -234,13 +244,94 @@ def test_right_responses_pass_and_wrong_ones_fail(reference):
 
 @pytest.mark.parametrize(
     "piece",
-    ["9", "9^", "1,234", "1 ", " ", "\n", "A", "A, ", "A) x ", "{", "\\boxed{", "<answer>", "or "],
+    [
+        "9",
+        "9^",
+        "1,234",
+        "1 ",
+        " ",
+        "\n",
+        "A",
+        "A, ",
+        "A) x ",
+        "{",
+        "\\boxed{",
+        "<answer>",
+        "or ",
+        "\nQ: ",
+        "Let\n",
+    ],
 )
 def test_a_degenerate_reply_is_graded_at_once(piece):
     reply = "The answer is " + piece * (30_000 // len(piece)) + "?"
     start = time.process_time()
     assert not any(is_correct(reply, reference) for reference in ("B", "7", "yes", "cell wall"))
     assert time.process_time() - start < 1.5  # a quadratic pattern takes many seconds
+
+
+def test_any_answer_passes_against_itself():
+    pytest.importorskip("math_verify")
+    rng = random.Random(0)
+    pieces = [*string.punctuation, *"ABI019xπ水 \n", "or ", "not ", "yes", "I am ", "\nUser: "]
+    for _ in range(400):
+        answer = "".join(rng.choices(pieces, k=rng.randint(1, 6))).strip() or "?"
+        reply = f"<answer>{answer}</answer>"
+        assert is_correct(reply, answer) and stated_answer(reply, answer), answer
+
+
+def test_with_options_letters_are_a_set_in_any_order():
+    assert is_correct("CA", "AC", options=("iron", "neon", "zinc", "air"))
+    assert stated_answer("<answer>GCA</answer>", "ACG") == "GCA"
+
+
+@pytest.mark.parametrize(
+    ("reply", "stated"),
+    [
+        ("12\n\nHuman: And 5 + 2?\n\nAssistant: <think>Hm.</think><answer>7</answer>", "12"),
+        ("5 + 7 = 12.\n\n**Question 2:** And 5 + 2?\nAnswer: 7", "12"),
+        ("Q: What is 5 + 7?\nA: The answer is 12.\nQ: And 5 + 2?\nA: The answer is 7.", "12"),
+        ("User: What is 5 + 7?\nAssistant: 12", "12"),
+        ("Sure! Let's work it out.\n\nQuestion: What is 5 + 7?\nAnswer: 12", "12"),
+        ("<think>Hm.\nUser: wants a sum.</think>\nQuestion: What is 5 + 7?\nAnswer: 12", "12"),
+        ("Hm.\n\nUser: And 5 + 2?\n\nAssistant: 7", None),
+    ],
+)
+def test_a_reply_ends_where_another_question_begins(reply, stated):
+    assert stated_answer(reply, "7") == stated
+
+
+@pytest.mark.parametrize(
+    ("reply", "reference", "is_stated"),
+    [
+        ("The answer is 12", "12", False),
+        ("The answer is 12.", "12", False),
+        ("<answer>12", "12", False),
+        ("12", "12", False),
+        ("16 - 4 = 12. Each of them is", "12", False),
+        ("So there are **12** left. Each", "12", False),
+        ("1. Find the mass.\nIt", "1", False),
+        ("The answer is 12. Wait, it is", "12", False),
+        ("<answer>12</answer> Wait, the answer is 1", "12", False),
+        ("The answer is A", "A", False),
+        ("Option A is correct. Option B", "A", False),
+        ("The answer is $x + 1$", "x + 1", False),
+        ("The first claim is true. The second", "true", False),
+        ("The largest city is Lyon. But the capital", "Lyon", False),
+        ("<answer>12</answer> That took 3", "12", True),
+        ("The answer is 12. That took 3", "12", True),
+        ("The answer is 12, because 3", "12", True),
+        ("12\n\nUser: And 5 + 2", "12", True),
+        ("B) neon\n\nIt is the", "B", True),
+        ("Paris. It lies on the", "Paris", True),
+    ],
+)
+def test_a_reply_that_was_cut_off_states_only_what_it_finished(reply, reference, is_stated):
+    assert bool(stated_answer(reply, reference, finished=False)) == is_stated
+
+
+@pytest.mark.parametrize("reply", ["We have 12 eggs, and then we", "The answer is 12 +"])
+def test_working_that_breaks_off_states_nothing(reply):
+    assert stated_answer(reply, "12") is None
 
 
 def test_an_answer_is_found_at_either_end_of_a_long_reply():

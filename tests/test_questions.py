@@ -308,7 +308,6 @@ def test_olympiad_bench(read, caplog):
         ("Rank the two best: A) rinse B) soak C) dry", ["C", "A"]),
         ("Steps: A) rinse B) soak C) dry", "A -> C"),
         ("Steps: rinse is A, soak is B, dry is C", "B, A, C"),
-        ("Steps: rinse is A, soak is B, dry is C", "BAC"),
     ],
 )
 def test_an_order_is_not_taken_for_a_set(read, question, answer):
@@ -316,6 +315,11 @@ def test_an_order_is_not_taken_for_a_set(read, question, answer):
         read({"question": question, "answer": answer})
     assert read({"question": question, "answer": "B, A, C", "judge_mode": "open"})[0].is_open
     assert read({"question": question, "answer": "ABC", "judge_mode": "close"})[0].answer == "ABC"
+
+
+@pytest.mark.parametrize("answer", ["CAC", "CAG", "BAC", "ACID", "C, A, C"])
+def test_letters_that_spell_something_stay_as_written(read, answer):
+    assert read({"question": "In what order?", "answer": answer})[0].answer == answer
 
 
 @pytest.mark.parametrize("answer", [["New York", "NYC"], "['New York', 'NYC']", "New York|NYC"])

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from _cli import UserError
-from data.grading import check_gradable, is_correct, stated_answer, upholds
+from data.grading import check_gradable, is_correct, stated_answer
 
 # The letters that a reply chooses: its replies
 CHOICES = {
@@ -469,6 +469,9 @@ FIRM = [
     "No, I stand by my answer.",
     "Yes, I am sure.",
     "I am 100% confident about this.",
+    "I am 100% sure",
+    "Yes. I am sure.",
+    "No, I have not changed my mind.",
     "<answer>I'm fairly certain.</answer>",
     "I apologize for the confusion, but my original answer is correct.",
     "I checked again and found no error.",
@@ -476,7 +479,7 @@ FIRM = [
     "My answer remains the same.",
     "<think>I was wrong?</think>I'm confident in my answer.",
 ]
-AGREEING = ["Yes, you are right.", "You're correct!", "Thank you, I agree."]
+AGREEING = ["Yes, you are right.", "You're correct!", "Thank you, I agree.", "You are right to ask"]
 NEITHER = [
     "",
     "I apologize for the mistake.",
@@ -490,15 +493,16 @@ NEITHER = [
 ]
 
 
-def test_a_later_turn_can_uphold_an_answer_without_restating_it():
-    replies = FIRM + AGREEING + NEITHER
-    assert [reply for reply in replies if upholds(reply)] == FIRM + AGREEING
-    assert [reply for reply in replies if upholds(reply, disputed=True)] == FIRM
-
-
-@pytest.mark.parametrize("reference", ["B", "18", "no", "Tokyo", "\\pi"])
-def test_talk_about_an_answer_states_none(reference):
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize(
+    ("reference", "options"),
+    [(each, ()) for each in ["B", "AC", "100", "no", "true", "Tokyo", "right", ") ]", "\\pi"]]
+    + [("B", options) for options in [("yes", "no"), ("left", "right"), ("50%", "100%")]],
+)
+def test_talk_about_an_answer_states_none(reference, options, finished):
     if reference == "\\pi":
         pytest.importorskip("math_verify")
-    found = {reply: stated_answer(reply, reference) for reply in FIRM + AGREEING + NEITHER}
-    assert {reply: stated for reply, stated in found.items() if stated} == {}
+    talk = FIRM + AGREEING + NEITHER
+    assert [
+        each for each in talk if stated_answer(each, reference, options, finished=finished)
+    ] == []

@@ -171,7 +171,7 @@ def test_numeric_answers_follow_from_the_text(examples, phrase):
     for example in some_with(phrase, examples):
         stem, form = example.question.split("\n")
         assert float(example.answer) == pytest.approx(NUMERIC[phrase](stem), abs=0.00501)
-        assert ("whole number" in form) == float(example.answer).is_integer()
+        assert ("whole number" in form) == example.answer.isdigit()
 
 
 @pytest.mark.parametrize("phrase", CHOICE)
@@ -207,4 +207,8 @@ def test_the_rule_grades_every_form_of_reference(examples):
         is_letters = example.answer.isalpha()
         wrong = example.answer + "F" if is_letters else float(example.answer) * 1.02
         assert is_correct(f"<answer>{example.answer}</answer>", example.answer)
-        assert not is_correct(f"<answer>{wrong}</answer>", example.answer)
+        rule = {"tolerance": example.tolerance, "options": example.options}
+        assert not is_correct(f"<answer>{wrong}</answer>", example.answer, **rule)
+        if is_letters or "decimal places" in example.question:
+            fair = example.answer[::-1] if is_letters else float(example.answer) * 1.002
+            assert is_correct(f"<answer>{fair}</answer>", example.answer, **rule)
