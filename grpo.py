@@ -3,7 +3,7 @@
 A group is the completions of one prompt. A completion's advantage is how far it beat the others:
 
     A = reward - mean(the group's rewards)        centred
-    A = A / std(the group's rewards)              scaled
+    A = A / max(std(the group's rewards), floor)  scaled
 
 For each of its tokens, with r = p / p_sampler and d = log p_reference - log p:
 
@@ -43,6 +43,9 @@ class GRPOSettings:
     beta: float = flag(0.0, "weight of the KL term; 0 loads no reference model", at_least=0)
     advantages: str = flag(
         "centred", "scaled: also divided by the group's deviation", choices=("centred", "scaled")
+    )
+    min_std: float = flag(
+        0.1, "scaled: the deviation's floor, so that a near tie stays a near tie", at_least=0
     )
     averaging: str = flag(
         "token", "sequence: within each trajectory first", choices=("token", "sequence")
@@ -113,14 +116,18 @@ class GRPO:
         Given a reward for each turn, a turn is compared with the same turn of its group.
         `stale`: older weights drew some of the tokens, so a gap to the sampler is no fault.
         """
+        _check_shapes(trajectories, rewards, self.settings.group_size)
         rows = self._rows(trajectories, rewards) if trajectories else []
+        taught = {"advantaged": sum(bool(row.advantage) for row in rows) / max(len(rows), 1)}
         checked = (lambda metrics: metrics) if stale or not rows else self._checked
         # A row with no advantage has no gradient, unless the KL term gives it one.
         useful = _merged(r for r in rows if r.weights.any() and (r.advantage or self._reference))
         if not useful:
             # No step, or momentum and weight decay would move the weights. The gap is still due.
             with torch.no_grad():
-                return checked(self._backward(rows[:1], {})) | {"loss": 0.0, "grad_norm": 0.0}
+                return (
+                    checked(self._backward(rows[:1], {})) | {"loss": 0.0, "grad_norm": 0.0} | taught
+                )
         history: list[dict[str, float]] = []
         reference_logprobs: dict[int, Tensor] = {}
         for _ in range(self.settings.updates):
@@ -128,7 +135,7 @@ class GRPO:
             metrics["grad_norm"] = self.optimizer.step(self.settings.lr * lr_scale)
             history.append(metrics)
         # Only the first pass meets the weights that sampled, and only later ones can clip.
-        return history[0] | {"clipped": history[-1]["clipped"]}
+        return history[0] | {"clipped": history[-1]["clipped"]} | taught
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds."""
@@ -143,6 +150,7 @@ class GRPO:
         advantages = group_advantages(
             groups.reshape(-1, size).to(self.policy.device),
             divide_by_std=self.settings.advantages == "scaled",
+            min_std=self.settings.min_std,
             triton=not self.policy.compute.no_triton,
         )
         return advantages.view(groups.shape).mT.flatten(0, 1).tolist()
@@ -208,6 +216,17 @@ class GRPO:
             )
         self._gap_is_checked = True
         return metrics
+
+
+def _check_shapes(trajectories: Sequence[Sequence[Turn]], rewards: _Rewards, size: int) -> None:
+    if len(rewards) != len(trajectories) or len(rewards) % size:
+        raise ValueError(
+            f"{len(trajectories)} trajectories and {len(rewards)} rewards: each trajectory needs "
+            f"its own reward, and they come in whole groups of {size}"
+        )
+    for turns, reward in zip(trajectories, rewards, strict=True):
+        if np.ndim(reward) and np.size(reward) < len(turns):  # type: ignore[arg-type]
+            raise ValueError(f"a trajectory of {len(turns)} turns has the rewards {reward}")
 
 
 def _kl(logprobs: Tensor, reference: Tensor) -> Tensor:

@@ -233,3 +233,12 @@ def test_vocabulary_wide_memory_does_not_grow_with_tokens():
         )
 
     assert largest_allocation(8000) <= 1.05 * largest_allocation(2000) < 2000 * 4096 * 4 / 2
+
+
+@pytest.mark.parametrize(
+    ("count", "rewards"), [(2, [1, 0, 1, 0]), (4, [1, 0]), (3, [1, 0, 1]), (2, [[1], [0]])]
+)
+def test_rewards_must_match_the_trajectories(count, rewards):
+    grpo = GRPO(on_cpu(random_lm("qwen3")), GRPOSettings(group_size=2))
+    with pytest.raises(ValueError, match="trajector"):
+        grpo.update([[Turn([1], [2], [0.0])] * 2] * count, rewards)

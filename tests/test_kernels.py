@@ -113,6 +113,12 @@ def test_advantages_that_must_be_exactly_zero(triton, divide):
         assert group_advantages(torch.tensor([rewards]), divide, triton=triton).eq(0).all()
 
 
+def test_a_floor_keeps_a_near_tie_small(triton):
+    rewards = torch.tensor([[0.8] * 7 + [0.79975], [1.0] * 7 + [0.0]])
+    floored = group_advantages(rewards, True, min_std=0.1, triton=triton)[:, -1]
+    assert floored.tolist() == pytest.approx([-0.0021875, -2.4749], rel=1e-3)
+
+
 def test_advantages(triton):
     rewards = torch.tensor([[1, 3, 2, math.nan]])
     assert group_advantages(rewards, False, triton=triton).tolist() == [[-1, 1, 0, 0]]
