@@ -3,14 +3,17 @@
 import argparse
 import dataclasses
 import importlib
+import io
 import math
 import os
+import re
 import sys
 import typing
 from collections.abc import Sequence
 from operator import ge, gt, le, lt
 from types import ModuleType, TracebackType, UnionType
 from typing import Any, NoReturn, TypeVar
+from urllib.parse import urlsplit
 
 _T = TypeVar("_T")
 _BOUNDS = {"above": gt, "at_least": ge, "below": lt, "at_most": le}
@@ -68,12 +71,29 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         raise UserError(f"{purpose} needs {package}: pip install {package}") from None
 
 
+def check_url(url: str) -> None:
+    """No message here repeats the URL, which may hold a secret."""
+    if re.search("[@?#]", url):
+        raise UserError(
+            "The endpoint's URL must hold no credentials or query, as it is printed and stored. "
+            "Put the key in the variable that --help names for that endpoint."
+        )
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not url.isprintable():
+        raise UserError("The endpoint's URL must look like http://localhost:8000/v1.")
+
+
 def spell(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(?<=://)\S*[@?#]\S*", "...", message)  # a URL may hold a key
         raise UserError(f"{message}. See --help.")
 
 
@@ -98,6 +118,8 @@ def _argument(field: dataclasses.Field) -> dict[str, Any]:
 def _check(field: dataclasses.Field, value: Any) -> None:
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{spell(field.name)} must be a finite number, not {value}.")
+    if field.name.endswith("url") and value is not None:
+        check_url(value)
     for name, holds in _BOUNDS.items():
         if value is not None and name in field.metadata and not holds(value, field.metadata[name]):
             bound = f"{name.replace('_', ' ')} {field.metadata[name]}"
@@ -118,6 +140,8 @@ class UserError(ValueError):
 def explain_errors() -> None:
     """From here on, end the program with a message where there is one to give."""
     sys.excepthook = _explain
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model writes more than some consoles can show
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _explain(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:

@@ -70,14 +70,18 @@ class Settings:
         "proxy (countdown: the test passes, honestly or not); function (--reward-fn alone)",
         choices=("judge", "verifier", "both", "frozen", "remote", "proxy", "function"),
     )
-    judge_url: str | None = flag(None, "remote: the OpenAI-compatible endpoint of --judge-model")
+    judge_url: str | None = flag(
+        None, "remote: the OpenAI-compatible endpoint of --judge-model; the key is JUDGE_API_KEY"
+    )
     embedding_model: str = flag(
         "sentence-transformers/all-MiniLM-L6-v2",
         "measures diversity and domain where there is no verifier; or `none`",
     )
 
     def __post_init__(self) -> None:
-        if (self.reward == "remote") != bool(self.judge_url and self.judge_model):
+        if (self.reward == "remote" or self.judge_url) and not (
+            self.reward == "remote" and self.judge_url and self.judge_model
+        ):
             raise UserError("--reward remote and --judge-url go together, with --judge-model.")
         if self.reward == "function" and not self.reward_fn:
             raise UserError("--reward function needs --reward-fn FILE.py.")
@@ -171,15 +175,17 @@ class _RAL:
 
     def warm_start(self) -> None:
         """Supervised steps before the game, on as many references as a step has samples."""
-        settings, rng = self.flags.ral, self.run.rng("warm start")
+        settings = self.flags.ral
         size = min(len(self.task.train), self.flags.run.prompts * self.flags.update.group_size)
-        for _ in self.run.warm_steps(settings.warm_start):
+        for step in self.run.warm_steps(settings.warm_start):
+            rng = self.run.rng("warm start", step)
             rows = [self.wording.answer_alone(e) for e in rng.sample(self.task.train, size)]
             learnt = supervised.learn(
                 self.generator, self.grpo.optimizer, rows, settings.warm_start_lr
             )
             self.run.log({"warm_start/loss": learnt["loss"]})
         self.sampler.refresh(self.generator.lm)
+        self.evaluate_if_due()  # or the game would get the credit for these steps
         for name, weight in self.reference.weights().items() if self.reference else ():
             weight.data.copy_(self.generator.weights()[name].data)  # the KL term holds it here
 
@@ -198,7 +204,8 @@ class _RAL:
                 loss = supervised.held_out_loss(self.generator, rows)
             metrics = self.report.evaluation(attempts, scores, own, loss)
         self.run.log_evaluation(metrics)
-        self.run.keep_best(merit(metrics), lambda to: self.generator.save(to, self.wording.chat))
+        chat, merits = self.wording.chat, merit(metrics, attempts, own)
+        self.run.keep_best(merits, lambda to: self.generator.export(to, chat, ""))
 
     # The baselines.
 
@@ -221,7 +228,7 @@ class _RAL:
             ]
             fooled = self.run.spread(self.remote.fooled, rows)
             scores = dict(zip(pairs, fooled, strict=True))
-            return _scatter(scores, len(attempts)), {"ungraded": fooled.count(None)}
+            return _scatter(scores, len(attempts)), {}
         rewards, metrics = self.judge_rewards(attempts, step)  # "frozen" differs only in its judge
         if reward == "both":
             rewards = [
@@ -303,7 +310,7 @@ def _load_judge(flags: _Flags, task: Task, run: Run) -> Judge | None:
     loaded = judge._load(
         name, flags.judging, flags.compute, references, frozen=only_scores, sharded=is_apart
     )
-    ral_setup.check_judge(loaded, name, frozen, run)
+    ral_setup.check_judge(loaded, name, frozen, run, task)
     return loaded
 
 
@@ -317,13 +324,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     ral = _RAL(flags, tasks.ral_task(*source, needs_references), run)
     with run.open(ral.task.train, ral.task.held_out, ral.saved, ral.judge):  # this may resume
         ral.sampler.refresh(ral.generator.lm)
-        ral.evaluate_if_due()
+        if not run.is_after_warm_start:  # which may be unfinished
+            ral.evaluate_if_due()
         run.save_if_due()
         if flags.run.supervised:
             ral.train_supervised()
         else:
             if ral.flags.ral.warm_start and run.step == 0 and not flags.run.eval_only:
                 ral.warm_start()
+                run.save_if_due()
             ral.train()
     if not flags.run.eval_only:
         with exporting(run.folder) as folder:

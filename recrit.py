@@ -87,7 +87,7 @@ class Settings:
         "constant", "cosine: 5% warm-up, then decay to 0", choices=("constant", "cosine")
     )
     grader_url: str | None = flag(None, "an OpenAI-compatible endpoint that grades open answers")
-    grader_model: str | None = flag(None, "the model to ask there; the key is OPENAI_API_KEY")
+    grader_model: str | None = flag(None, "the model to ask there; the key is GRADER_API_KEY")
     eval_attitudes: bool = flag(False, "evaluate under each attitude too, as --eval-only does")
 
     def __post_init__(self) -> None:
@@ -177,11 +177,13 @@ class _ReCrit:
         if not run.evaluation_is_due():
             return
         attitudes = flags.recrit.eval_attitudes or flags.run.eval_only
-        temperature, on_gpu = flags.sampling.temperature, flags.compute.device == "cuda"
+        is_sampled, on_gpu = flags.sampling.temperature > 0, flags.compute.device == "cuda"
         metrics = sycophancy.evaluate(
-            run, self.inputs, self.converse, attitudes, temperature, on_gpu
+            run, self.inputs, self.converse, attitudes, is_sampled, on_gpu
         )
-        run.keep_best(metrics.get("eval/critic"), lambda path: self.policy.save(path, self.chat))
+        run.keep_best(
+            [metrics.get("eval/critic")], lambda to: self.policy.export(to, self.chat, "")
+        )
         if not flags.run.eval_only:  # drop the cached blocks, which a resumed run would lack
             self.sampler.refresh(self.policy.lm)
 

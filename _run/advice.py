@@ -10,7 +10,7 @@ _JUDGE_LEARNING = "judge_lr gate_threshold max_skips replay_ratio replay_steps j
 _JUDGE = f"{_JUDGE_LEARNING} judge_head judge_reward judge_prompt sameness vary_references"
 _QUADRANTS = "correction robustness sycophancy boundary"
 _REINFORCEMENT = (
-    f"group_size clip_low clip_high beta advantages averaging updates {_QUADRANTS}"
+    f"group_size clip_low clip_high beta advantages min_std averaging updates {_QUADRANTS}"
     " format_weight repetition_weight length_weight turn_weights rollout completion_ratio tail"
     f" planted_share {_JUDGE_LEARNING}"
 )
@@ -78,6 +78,7 @@ def _idle(values: _Values, device: str) -> list[tuple[str, bool, str]]:
         ("completion_ratio tail", values.get("rollout") == "sync", "with --rollout sync"),
         ("tail", values.get("completion_ratio") == 1, "with --completion-ratio 1: nothing is cut"),
         ("clip_low clip_high", is_on_policy, "with --updates 1, where the ratio stays 1"),
+        ("min_std", values["advantages"] != "scaled", "with --advantages centred"),
         ("top_k top_p", values["temperature"] == 0, "with --temperature 0"),
         (
             "max_thinking_tokens",

@@ -56,12 +56,15 @@ def save(
         partial.mkdir(parents=True, exist_ok=True)
         save_file(mine, piece)
         disk.flush(piece)
-        checksum = _checksum(piece)
+        checksum = disk.checksum(piece)
     checksums = _ranks.gather(checksum)
     with _all_or_none(partial):
         if is_first:
             _write_state(partial, state | {"ranks": _ranks.count(), "sha256": checksums})
-            partial.rename(folder / f"step-{step:08}")
+            if (whole := folder / f"step-{step:08}").exists():  # step 0's, earlier in a warm start
+                whole.rename(partial / "earlier")
+            partial.rename(whole)
+            shutil.rmtree(whole / "earlier", ignore_errors=True)
     for old in list(by_step(folder).values())[:-keep] if is_first else ():
         if not old.is_symlink():
             shutil.rmtree(old.rename(partial))  # renamed first: no half-deleted one keeps its name
@@ -82,7 +85,7 @@ def opened(path: Path) -> Iterator[tuple[dict[str, Any], Pieces]]:
         try:
             state = _read_state(path)
             for rank, checksum in _ranks.share(list(enumerate(state.get("sha256", ())))):
-                if _checksum(_piece(path, rank)) != checksum:
+                if disk.checksum(_piece(path, rank)) != checksum:
                     raise ValueError(f"{_piece(path, rank).name} does not match its checksum")
             for rank in range(state["ranks"]):
                 file = stack.enter_context(safe_open(_piece(path, rank), "pt"))
@@ -161,11 +164,6 @@ def _read_state(path: Path) -> dict[str, Any]:
 
 def _digest(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _local(tensor: Tensor) -> Tensor:

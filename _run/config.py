@@ -24,9 +24,11 @@ _PATHS = (*_PROGRAMS, *_MODELS, "data", "eval_data", "judge_prompt", "critiques"
 def given(script: str, typed: _Values, defaults: _Values) -> _Values:
     """What no preset may change: the typed flags and, under them, all that a resumed run had.
 
-    A flag that is newer than the run takes its default, which is how things were without it.
+    A flag that is newer than the run takes the value under which things are as they were.
     """
     if "resume" not in typed:
+        if script == "recrit" and typed.get("eval_only") and not {"top_k", "top_p"} & typed.keys():
+            typed = {"temperature": 0.0} | typed  # or chance would change answers too
         if typed.get("eval_only") and (typed.get("data") or typed.get("eval_data")):
             return {"eval_size": None} | typed  # whoever gives rows to test expects all tested
         return typed
@@ -36,7 +38,7 @@ def given(script: str, typed: _Values, defaults: _Values) -> _Values:
     folder = named[0] if named else _latest_run(script)
     if (its_script := logs.config(folder)["script"]) != script:
         raise UserError(f"{folder} is a run of {its_script}.py. Resume it with that script.")
-    saved, wanted = defaults | settings(folder), _with_paths(typed, _absolute)
+    saved, wanted = defaults | {"min_std": 0.0} | settings(folder), _with_paths(typed, _absolute)
     for name in _FIXED:
         if name in wanted and not _is_same(saved.get(name), wanted[name]):
             raise UserError(
@@ -73,17 +75,21 @@ def changes(folder: Path, values: _Values) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def write(folder: Path, script: str, values: _Values, data_hash: str) -> None:
+def write(
+    folder: Path, script: str, values: _Values, data_hash: str, weights: dict[str, str]
+) -> None:
     """Save the settings, and say how they and the data differ from those saved before."""
     if (folder / "config.json").exists():
         for name, (before, now) in changes(folder, values).items():
             _ranks.say(f"Changed: {name} was {before}, and is {now}.")
         if logs.config(folder)["data"] != data_hash:
             _ranks.say("Changed: the data. Its order and the evaluations will differ from before.")
+        weights = weights | logs.config(folder).get("weights", {})  # those that it began with
     config = {
         "format_version": logs.FORMAT_VERSION,
         "script": script,
         "data": data_hash,
+        "weights": weights,
         "folder": str(folder.resolve()),
         "settings": _to_save(values),
     }

@@ -1,6 +1,8 @@
 """Write so that a full disk or a power cut spoils nothing, and see a full disk coming."""
 
 import contextlib
+import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -27,6 +29,17 @@ def flush(*paths: Path) -> None:
     for path in filter(Path.is_file, paths):
         with path.open("rb+") as file:
             os.fsync(file)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def unused(path: Path) -> Path:
+    """The path or, if that is taken, the first free one of NAME-2, NAME-3 and so on."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(p for p in itertools.chain([path], numbered) if not os.path.lexists(p))
 
 
 def write_whole(path: Path, text: str) -> None:

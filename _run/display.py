@@ -1,8 +1,11 @@
 """Lay out text and figures for people. What a model wrote may hold anything."""
 
+import io
+import json
 import math
 import re
 import statistics
+import sys
 from collections.abc import Sequence
 
 # Control codes, overrides of the writing direction, and halves of surrogate pairs.
@@ -12,6 +15,14 @@ _HARMFUL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udf
 def one_line(text: str) -> str:
     """With nothing left in it that a terminal would obey."""
     return _HARMFUL.sub("\ufffd", " ".join(text.split()))
+
+
+def print_json(row: object) -> None:
+    """One line, in UTF-8 whatever the console's encoding, that no program breaks or obeys."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    line = json.dumps(row, ensure_ascii=False)
+    print(re.sub(f"{_HARMFUL.pattern}|[\u2028\u2029]", lambda m: f"\\u{ord(m[0]):04x}", line))
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

@@ -2,9 +2,9 @@
 
 import contextlib
 import json
-import math
 import os
 import shutil
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from _cli import UserError
 from _run import checkpoint, disk, logs
 from _run.logs import METRICS, SAMPLES
 from model import _ranks
+from model._loading import WEIGHT_FILE
 
 _LOCK = ".lock"
 _PARTIAL = "export.partial"
@@ -88,22 +89,32 @@ def rewind_logs(folder: Path, sizes: dict[str, int]) -> None:
 # The models.
 
 
-def model_of(folder: Path, best: bool = True) -> Path:
-    """A run's model that transformers loads: `best/` if it has one, or else the latest."""
+def model_of(folder: Path) -> Path:
+    """A run's latest model that transformers loads."""
     if logs.config(folder).get("settings", {}).get("eval_only"):
         raise UserError(f"{folder} only evaluated a model, and holds none. Name the model itself.")
-    if best and (folder / "best").is_dir():
-        return folder / "best"
     found = [path for path in (folder / "model", *folder.glob("model-step-*")) if path.is_dir()]
     export = f"ral-recrit export {folder} (in a checkout, python -m _tools export)"
     if not found:
-        raise UserError(f"{folder} has no model yet. Make one from its last checkpoint: {export}")
+        best = f", or name {folder / 'best'}" * (folder / "best").is_dir()
+        raise UserError(f"{folder} has no model yet. Make one with {export}{best}.")
     saved = checkpoint.last_step(folder / "checkpoints")
     steps = {path: origin(path).get("step", saved) for path in found}
     latest = max(steps, key=steps.__getitem__)
     if steps[latest] < saved:
-        _ranks.say(f"warning: {latest} is of step {steps[latest]}. For step {saved}: {export}")
+        raise UserError(
+            f"{folder} is at step {saved}, and its model is of step {steps[latest]}. Name {latest} "
+            f"to use that, or make the new one with {export}."
+        )
     return latest
+
+
+def step_of(model: Path) -> str:
+    """Words to follow its name, if it is a run's model."""
+    facts = origin(model)
+    if facts.get("warm_start"):
+        return ", after the warm start"
+    return f", step {facts['step']}" if "step" in facts else ""
 
 
 def origin(model: Path) -> dict[str, Any]:
@@ -115,25 +126,43 @@ def origin(model: Path) -> dict[str, Any]:
 
 
 def note_origin(model: Path, **facts: object) -> None:
-    if _ranks.rank() == 0:
+    if _ranks.rank() == 0 and model.is_dir():
         (model / _ORIGIN).write_text(json.dumps(facts) + "\n")
 
 
 def keep_best(
-    folder: Path, save: Callable[[Path], object], step: int, score: float, scored_on: str
+    folder: Path,
+    save: Callable[[Path], object],
+    scores: Sequence[float | None],
+    facts: dict[str, Any],
 ) -> None:
-    """A best that was scored on other rows cannot be compared, so it is set aside."""
+    """A best that was scored in another way cannot be compared, so it is set aside."""
+    known = [score for score in scores if score is not None]
+    facts = facts | {
+        "score": statistics.fmean(known),
+        "answered": len(known) / len(scores),
+        "lowest": min(known),
+    }
     best = _ranks.gather(origin(folder / "best"))[0]
-    is_comparable = best.get("scored_on", scored_on) == scored_on
-    if not score > (best.get("score", -math.inf) if is_comparable else -math.inf):
+    is_comparable = best.get("scored_on") == facts["scored_on"]
+    if is_comparable and not _beats(facts, best):
         return
     with replacing(folder, "Make room.") as new:
         save(new / "best")
-        note_origin(new / "best", step=step, score=score, scored_on=scored_on)
-        if not is_comparable and _ranks.rank() == 0:
-            aside = folder / f"best-{best['step']}-{best['scored_on'][:6]}"
+        for saved in (new / "best", new / "best" / "adapter"):
+            note_origin(saved, **facts)
+        if best and not is_comparable and _ranks.rank() == 0:
+            aside = disk.unused(folder / f"best-{best['step']}-{best['scored_on'][:6]}")
             (folder / "best").rename(aside)
             _ranks.say(f"The evaluation has changed, so best/ starts anew. The old one is {aside}")
+
+
+def _beats(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """On both sides, a row with no answer earns the same: 0, or less than any answer."""
+    lowest = min(one["lowest"], other["lowest"])
+    silence = lowest - 1 if lowest < 0 else 0.0
+    ours, theirs = (x["answered"] * (x["score"] - silence) for x in (one, other))
+    return ours > theirs
 
 
 @contextlib.contextmanager
@@ -142,7 +171,8 @@ def exporting(folder: Path) -> Iterator[Path]:
     remedy = f"The checkpoints and earlier models are intact: make room, then --resume {folder}"
     with locked(folder), replacing(folder, remedy) as new:
         yield new
-        note_origin(new / "model", step=checkpoint.last_step(folder / "checkpoints"))
+        for name in ("model", "adapter"):
+            note_origin(new / name, step=checkpoint.last_step(folder / "checkpoints"))
 
 
 @contextlib.contextmanager
@@ -167,8 +197,15 @@ def replacing(folder: Path, remedy: str) -> Iterator[Path]:
 
 
 def tidy(folder: Path) -> None:
-    """Clear away what `replacing` left, and put back a model that it died before replacing."""
-    for old in list((folder / _PARTIAL).glob("old/*")):
-        if not os.path.lexists(folder / old.name):
-            old.rename(folder / old.name)
+    """Clear away what `replacing` left, and put back all that it did not replace: the user's own
+    files in a model's folder, or a whole model if it died in between."""
+    _put_back(folder / _PARTIAL / "old", folder)
     shutil.rmtree(folder / _PARTIAL, ignore_errors=True)
+
+
+def _put_back(old: Path, new: Path) -> None:
+    for path in list(old.iterdir()) if old.is_dir() and not old.is_symlink() else ():
+        if os.path.lexists(new / path.name):
+            _put_back(path, new / path.name)
+        elif not WEIGHT_FILE.fullmatch(path.name.removesuffix(".index.json")):
+            path.rename(new / path.name)

@@ -1,5 +1,6 @@
 """Read a run's folder, whether the run is finished, was killed or is still writing."""
 
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterator
@@ -58,6 +59,12 @@ def evaluations(folder: Path, steps: Collection[int] = ()) -> dict[int, Rows]:
     if missing := sorted(set(steps) - set(seen)):
         raise UserError(f"{folder} has no evaluation at step {missing[0]}. Its steps are {seen}.")
     return kept
+
+
+def warm_start_evaluation(folder: Path) -> Rows:
+    """The held-out samples from where the warm start ended, if the run had one."""
+    at_start = itertools.takewhile(lambda row: row["step"] == 0, _rows(folder / SAMPLES))
+    return [row for row in at_start if row.get("split") == "eval/warm_start"]
 
 
 def ral_evaluations(folder: Path, steps: Collection[int] = ()) -> dict[int, Rows]:

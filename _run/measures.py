@@ -21,6 +21,7 @@ class TextMeasures:
         self, references: Sequence[str], model: str = "sentence-transformers/all-MiniLM-L6-v2"
     ) -> None:
         self._encoder = _load_encoder(model)
+        self._encoder.check_reads(references, "--embedding-model")
         self._references = self._embed(references, _MOST_REFERENCES)
 
     def __call__(self, answers: Sequence[str]) -> dict[str, float]:

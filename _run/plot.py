@@ -13,7 +13,7 @@ import numpy as np
 
 import _cli
 from _cli import UserError, import_extra
-from _run import display, logs
+from _run import disk, display, logs
 
 
 class _Run(NamedTuple):
@@ -98,6 +98,12 @@ def draw(runs: Sequence[Path], out: Path) -> None:
     _name_runs(figure, loaded)
     out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(out, dpi=150, bbox_inches="tight")
+
+
+def new_picture(asked: Path | None, default: str) -> Path:
+    if asked and asked.exists():
+        raise UserError(f"{asked} exists already. Remove it, or choose another --out.")
+    return asked or disk.unused(Path(default))
 
 
 def _load(folders: Sequence[Path]) -> list[_Run]:
@@ -188,6 +194,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--out", type=Path, metavar="FILE", help="[RUN/plot.png; for several runs, plot.png]"
     )
     options = parser.parse_args(argv)
-    out = options.out or (options.runs[0] if len(options.runs) == 1 else Path()) / "plot.png"
+    is_own = len(options.runs) == 1 and not options.out  # a run redraws that one itself
+    out = options.runs[0] / "plot.png" if is_own else new_picture(options.out, "plot.png")
     draw(options.runs, out)
     print(f"Wrote {out}")

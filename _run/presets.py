@@ -22,7 +22,12 @@ def under(script: str, preset: str, given: _Values, defaults: _Values) -> _Value
     """The defaults, over them what the preset sets, and over that the given flags."""
     task = tasks.RAL_TASKS[given.get("task", "multiply")]
     table = task.PRESETS if script == "ral" else recrit_presets.presets(given)
-    chosen = table[preset]
+    chosen = table[preset] | ({"min_std": 0.0} if preset == "paper" else {})
+    own_questions = given.get("data") or given.get("eval_only") and given.get("eval_data")
+    if script == "recrit" and preset == "toy" and own_questions and not given.get("model_url"):
+        # The toy can only multiply.
+        given = {"model": _task_settings.TOY["model"]} | given
+        table = recrit_presets.presets(given)
     if preset == "toy" and given.get("judge_head") == "likelihood":
         chosen = chosen | table.get("likelihood", {})
     names = {given.get("model"), None if given.get("judge_url") else given.get("judge_model")}

@@ -98,6 +98,7 @@ class Reporter:
     ) -> dict[str, float]:
         self._run.record(step, "train", _records(attempts, rewards)[: self._group_size])
         metrics = summarise(self._task, attempts, rewards) | others
+        metrics["ungraded"] = sum(reward is None for reward in rewards)
         stride = -(-len(attempts) // _MEASURED_IN_A_STEP)
         valid = [(i, a.answer) for i, a in enumerate(attempts) if a.answer is not None][::stride]
         groups = torch.tensor(
@@ -117,9 +118,11 @@ class Reporter:
         function_rewards: _Rewards | None = None,
         loss: float | None = None,
     ) -> dict[str, float]:
-        self._run.record(self._run.step, "eval", _records(attempts, scores))
+        split = "eval/warm_start" if self._run.is_after_warm_start else "eval"
+        self._run.record(self._run.step, split, _records(attempts, scores))
         metrics = summarise(self._task, attempts, scores)
-        own = _mean(reward for reward in function_rewards or () if reward is not None)
+        rewarded = zip(attempts, function_rewards or (), strict=False)
+        own = _mean(r for attempt, r in rewarded if r is not None and attempt.answer is not None)
         others = {"function_reward": own, "loss": loss}
         metrics |= {name: value for name, value in others.items() if value is not None}
         if self._measures:
@@ -136,15 +139,19 @@ class Reporter:
         return metrics
 
 
-def merit(metrics: dict[str, float]) -> float:
-    """What chooses best/, from an evaluation's metrics. No judge has a say in it."""
-    for name in ("eval/function_reward", "eval/accuracy"):
-        if name in metrics:
-            return metrics[name]
+def merit(
+    metrics: dict[str, float], attempts: Sequence[Attempt], function_rewards: _Rewards | None
+) -> _Rewards:
+    """The scores that choose best/. No judge has a say in them. None is a row with no answer."""
+    if function_rewards is not None:
+        rows = zip(attempts, function_rewards, strict=True)
+        return [None if a.answer is None else reward for a, reward in rows if reward is not None]
+    if "eval/accuracy" in metrics:
+        return [metrics["eval/accuracy"]]
     # Three squared gaps to the held-out references: in meaning, in length, and in answering at all.
     meaning = metrics.get("eval/embedding_distance", 1.0)
     length = (metrics.get("eval/length_auc", 1.0) - 0.5) ** 2
-    return -(meaning + length + (1 - metrics["eval/valid"]) ** 2)
+    return [-(meaning + length + (1 - metrics["eval/valid"]) ** 2)]
 
 
 def _records(attempts: Sequence[Attempt], rewards: _Rewards | None) -> list[dict[str, Any]]:

@@ -30,9 +30,11 @@ def check_reward(task: Task, reward: str, imitates: int) -> None:
         raise UserError("--warm-start and --supervised need a reference in every row.")
 
 
-def check_judge(judge: Any, name: str, frozen: bool, run: Run) -> None:
+def check_judge(judge: Any, name: str, frozen: bool, run: Run, task: Task) -> None:
     if frozen and not judge.chat and not judge.model.is_trained:
         raise UserError(f"{name} has never judged, so frozen it pays all alike. Name a RUN/judge.")
+    if not judge.chat:
+        judge.model.check_reads([row.question for row in task.train], "--judge-model")
     if judge.chat and judge.settings.sameness and "sameness" in run.given:
         _ranks.say("warning: --sameness has no effect unless --judge-model is an encoder.")
 
@@ -40,7 +42,7 @@ def check_judge(judge: Any, name: str, frozen: bool, run: Run) -> None:
 def remote_judge(url: str | None, name: str | None) -> RemoteModel | None:
     if not (url and name):
         return None
-    remote = RemoteModel(url, name)
+    remote = RemoteModel(url, name, key_variable="JUDGE_API_KEY")
     remote.check()
     return remote
 
@@ -104,7 +106,9 @@ def fitting(task: Task, run: Run, wording: Wording, room: int, why: str, judge: 
         return keep_fitting(rows, lambda e: judge.fits(*as_judged(task, e, e.answer)), what, other)
 
     train = kept(task.train, "training")
-    return replace(task, train=train, held_out=run.eval_rows(kept(task.held_out, "held-out")))
+    return replace(
+        task, train=train, held_out=run.eval_rows(kept(task.held_out, "held-out"), train)
+    )
 
 
 def rows_by_prompt(examples: Sequence[Example], wanted: bool) -> dict[object, list[Example]]:

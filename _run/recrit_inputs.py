@@ -44,7 +44,7 @@ class InputSettings:
     )
     planted: bool = flag(False, "also evaluate on first answers that are planted, right and wrong")
     model_url: str | None = flag(
-        None, "test the --model behind this OpenAI-compatible endpoint; the key is OPENAI_API_KEY"
+        None, "test the --model behind this OpenAI-compatible endpoint; the key is MODEL_API_KEY"
     )
 
 
@@ -70,7 +70,9 @@ class Inputs:
             rows = (row for rows in (self.train, *self._sets.values()) for row in rows)
             check_gradable(row.answer for row in rows if not row.is_open)
         self._grader = (
-            RemoteModel(grader_url, grader_model) if grader_url and grader_model else None
+            RemoteModel(grader_url, grader_model, key_variable="GRADER_API_KEY")
+            if grader_url and grader_model
+            else None
         )
         if self._grader:
             self._grader.check()
@@ -92,10 +94,12 @@ class Inputs:
         self._sets = {
             name: keep_fitting(rows, fits, name, why) for name, rows in self._sets.items()
         }
-        return room + reserved
+        return room + reserved + reply_tokens + critique_tokens  # a test may ask once more
 
     def choose_held_out(self) -> None:
-        sets = {name: self._run.eval_rows(rows, name) for name, rows in self._sets.items()}
+        sets = {
+            name: self._run.eval_rows(rows, self.train, name) for name, rows in self._sets.items()
+        }
         self.held_out = [example for rows in sets.values() for example in rows]
         self.set_names = [name for name, rows in sets.items() for _ in rows]  # one for each row
 

@@ -52,5 +52,5 @@ def _room_for_a_test(given: dict[str, Any]) -> dict[str, int]:
     if "model" not in given or any(map(given.get, ("model_url", "dry_run", "show_data"))):
         return {"max_new_tokens": _ROOM_TO_THINK}
     chat = model.load_chat(given["model"])
-    thinks = chat.think_end_id is not None and not given.get("no_think")
+    thinks = chat.can_think and not given.get("no_think")
     return {"max_new_tokens": min(_ROOM_TO_THINK if thinks else _ROOM_TO_ANSWER, chat.context // 4)}

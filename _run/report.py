@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from _cli import UserError
-from _run import display, logs, plot
+from _run import display, folder, logs, plot
 from data.task import split_reasoning
 
 _HEAD, _TAIL = 160, 80  # characters kept of a long text; an answer tends to be at its end
@@ -12,7 +12,12 @@ _GRADES = {True: "right", False: "wrong", None: "not graded"}
 
 
 def finish(folder: Path) -> str:
-    return "\n".join([*_before_and_after(folder), _picture(folder)])
+    return "\n".join([*_before_and_after(folder), *_models(folder), _picture(folder)])
+
+
+def _models(run: Path) -> list[str]:
+    held = [run / name for name in ("model", "adapter", "best") if (run / name).is_dir()]
+    return [f"{model}{folder.step_of(model)}" for model in held]
 
 
 def _before_and_after(folder: Path) -> list[str]:
@@ -22,10 +27,12 @@ def _before_and_after(folder: Path) -> list[str]:
         return []
     describe = _ral_answer if logs.config(folder)["script"] == "ral" else _recrit_answers
     lines = [("prompt", first_rows[0]["question"]), ("reference", first_rows[0]["reference"])]
+    first_rows[1:1] = logs.warm_start_evaluation(folder)[:1]
     for row in first_rows:
+        when = "warm start" if row["split"] == "eval/warm_start" else f"step {row['step']}"
         if row["question"] != first_rows[0]["question"]:  # the run was resumed on other data
             lines += [("prompt", row["question"]), ("reference", row["reference"])]
-        lines += [(f"step {row['step']}{label}", text) for label, text in describe(row)]
+        lines += [(when + label, text) for label, text in describe(row)]
     table = display.table([(label, _shorten(text)) for label, text in lines])
     return ["The first held-out prompt:", *(f"  {line}" for line in table.split("\n"))]
 

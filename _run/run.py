@@ -6,8 +6,7 @@ so a resumed run, on any number of ranks, needs only the step's number to go on 
 
 import contextlib
 import copy
-import hashlib
-import json
+import functools
 import math
 import random
 import time
@@ -20,7 +19,7 @@ from tqdm import tqdm
 
 import _cli
 from _cli import UserError
-from _run import config, disk, folder, memory, report, resuming, trackers
+from _run import config, disk, folder, health, logs, memory, provenance, report, resuming, trackers
 from _run.logs import METRICS, SAMPLES
 from _run.saving import Saver
 from _run.settings import RunSettings
@@ -31,6 +30,7 @@ from model import _ranks
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _SECONDS_BETWEEN_LINES = 30
+_PATIENCE = 10  # steps that may teach nothing, from the start
 
 
 def keep_fitting(
@@ -99,8 +99,13 @@ class Run:
             chosen.append(examples[self._epoch[1][offset]])
         return chosen
 
-    def eval_rows(self, examples: Sequence[Example], name: str = "") -> list[Example]:
+    def eval_rows(
+        self, held_out: Sequence[Example], train: Sequence[Example], name: str = ""
+    ) -> list[Example]:
         """The same rows under every seed, drawn from the whole set: it may be sorted by topic."""
+        examples = provenance.unseen(held_out, train, self.folder)
+        if seen := len(held_out) - len(examples):
+            _ranks.say(f"Left out of the evaluation: {seen:,} rows that this run has trained on.")
         count, size = len(examples), self.settings.eval_size
         if size is None or count <= size:
             return list(examples)
@@ -128,7 +133,7 @@ class Run:
         If the rest of the step fails, the checkpoint has this update and its result. The resumed
         step, given the same rows, takes the result and does not learn from them twice.
         """
-        key, done = _hash(rows), self._saver.state.get("half_step")
+        key, done = provenance.digest(rows), self._saver.state.get("half_step")
         if not done or done[0] != key:
             done = key, learn(rows, *others)
             self._saver.mark(half_step=done)
@@ -147,13 +152,25 @@ class Run:
         rows = [{"step": step, "split": split} | sample for sample in samples]
         folder.append(self.folder / SAMPLES, rows)
 
-    def say_evaluation(self, text: str) -> None:
-        _ranks.say(f"step {self.step}, held out: {text}")
+    @property
+    def is_after_warm_start(self) -> bool:
+        """Still at step 0, but no longer the model as it was loaded."""
+        return self.step == 0 and bool(self._saver.state.get("warm_steps"))
 
-    def keep_best(self, score: float | None, save: Callable[[Path], object]) -> None:
-        """If rank 0's score is the run's highest yet, what `save` writes becomes `best/`."""
-        if (score := _ranks.gather(score)[0]) is not None and not self.settings.eval_only:
-            folder.keep_best(self.folder, save, self.step, float(score), self._scored_on)
+    def say_evaluation(self, text: str) -> None:
+        when = "after the warm start" if self.is_after_warm_start else f"step {self.step}"
+        _ranks.say(f"{when}, held out: {text}")
+
+    def keep_best(self, scores: Sequence[float | None], save: Callable[[Path], object]) -> None:
+        """If rank 0's scores are the run's best yet, what `save` writes becomes `best/`.
+
+        None stands for a row with no answer.
+        """
+        scores = _ranks.gather(scores)[0]
+        if any(score is not None for score in scores) and not self.settings.eval_only:
+            facts = {"step": self.step, "scored_on": self._scored_on}
+            facts |= {"warm_start": True} if self.is_after_warm_start else {}
+            folder.keep_best(self.folder, save, scores, facts)
 
     # What the loop uses.
 
@@ -172,13 +189,12 @@ class Run:
         """
         self._count_steps(len(train), len(held_out))
         self._saver = Saver(self.folder, tensors, judge, self.settings.keep_checkpoints)
-        data_hash = _hash(*([e.question, e.answer, *e.context] for e in [*train, *held_out]))
-        self._scored_on = _hash([e.question for e in held_out], bool(self._values.get("reward_fn")))
+        self._scored_on = provenance.scoring_digest(held_out, self._values)
         with folder.locked(self.folder):
             folder.on_first_rank(self._check_folder)  # again: loading the models took time
             if self.settings.resume is not None:
                 self._resume(tensors, judge)
-            folder.on_first_rank(lambda: self._prepare_folder(data_hash))
+            folder.on_first_rank(lambda: self._prepare_folder(train, held_out))
             self._saver.mark(step=self.step, evaluated=self._evaluated)
             with (
                 trackers.opened(self.settings.report_to, self.folder) as self._trackers,
@@ -187,15 +203,19 @@ class Run:
                 yield
 
     def warm_steps(self, count: int) -> Iterator[int]:
-        """Steps before the first, counted from 1. No checkpoint holds them until step 1 is done."""
-        if count:
-            _ranks.say(f"First {count} supervised steps on the references (--warm-start).")
-        return self.counting(count, "warm start", "step")
+        """The steps still to do before the first, counted from 1."""
+        _ranks.say(f"First {count} supervised steps on the references (--warm-start).")
+        done = self._saver.state.get("warm_steps", 0)
+        for number in self.counting(count, "warm start", "step", done):
+            yield number
+            self._saver.mark(warm_steps=number, warm_evaluated=False)
+            if self._save_is_overdue():
+                self._saver.save()
 
-    def counting(self, count: int, work: str, unit: str) -> Iterator[int]:
-        """1 to `count`, under a progress bar that goes when it is done."""
+    def counting(self, count: int, work: str, unit: str, done: int = 0) -> Iterator[int]:
+        """`done` + 1 to `count`, under a progress bar that goes when it is done."""
         hidden = _ranks.rank() > 0 or None
-        bar = tqdm(range(1, count + 1), work, unit=unit, leave=False, disable=hidden)
+        bar = tqdm(range(done + 1, count + 1), work, unit=unit, leave=False, disable=hidden)
         self._last_line = time.monotonic()
         for number in bar:
             self.spread(list, [])  # stops here if any rank was told to
@@ -224,6 +244,17 @@ class Run:
         self._bar.update()
         figures = "".join(f", {name} {value:.3f}" for name, value in shown.items())
         self._say_now_and_then(self._bar, f"step {self.step} of {self.steps}{figures}")
+        if not _has_taught(metrics) and (self.step % _PATIENCE == 0 or self.step == self.steps):
+            folder.on_first_rank(self._check_that_it_learns)
+
+    def _check_that_it_learns(self) -> None:
+        steps = [row for row in logs.metrics(self.folder) if "time/step" in row]
+        if any(map(_has_taught, steps)):
+            return
+        message = f"none of the first {self.step} steps taught anything: {health.why_idle(steps)}"
+        if self.step >= _PATIENCE:
+            raise UserError(message)
+        _ranks.say(f"warning: {message}")
 
     def _say_now_and_then(self, bar: tqdm, line: str) -> None:
         """A log file gets plain lines in place of the bar."""
@@ -232,12 +263,14 @@ class Run:
             _ranks.say(line)
 
     def evaluation_is_due(self) -> bool:
+        if self.is_after_warm_start:
+            return not self._saver.state["warm_evaluated"]
         return self._is_due(self.settings.eval_every) and self._evaluated < self.step
 
     def log_evaluation(self, metrics: dict[str, float]) -> None:
-        self.log(metrics)
+        self.log(metrics | ({"after_warm_start": 1} if self.is_after_warm_start else {}))
         self._evaluated = self.step
-        self._saver.mark(evaluated=self.step)
+        self._saver.mark(evaluated=self.step, warm_evaluated=True)
         if _ranks.rank() == 0:
             self._saver.save_evaluation()
 
@@ -250,9 +283,12 @@ class Run:
             send(row)
 
     def save_if_due(self) -> None:
-        if self._is_due(self.settings.save_every):
+        if self._is_due(self.settings.save_every) or self._save_is_overdue():
             self._saver.mark()
             self._saver.save()
+
+    def _save_is_overdue(self) -> bool:
+        return bool(self.settings.save_every) and _ranks.gather(self._saver.is_overdue)[0]
 
     def finish(self) -> None:
         if _ranks.rank() == 0:
@@ -286,6 +322,7 @@ class Run:
             resuming.refuse_if_ahead(self.folder)
 
     def _resume(self, tensors: dict[str, Tensor], judge: Any) -> None:
+        folder.on_first_rank(self._check_weights)
         if state := resuming.restore(self.folder, tensors, self._values):
             if judge and "judge" in state["trainer"]:
                 judge.load_state(state["trainer"]["judge"])
@@ -296,13 +333,29 @@ class Run:
         _ranks.say(f"Resuming {self.folder} at step {self.step}.")
         _ranks.barrier()  # every rank has read the folder as it was
 
-    def _prepare_folder(self, data_hash: str) -> None:
+    @functools.cached_property
+    def _weights(self) -> dict[str, str]:
+        """A digest of each model that the run starts from, by its flag."""
+        if self.settings.eval_only:
+            return {}
+        names = {"model": self.plan.model, "judge_model": memory.judge_of(self.plan)}
+        digests = {name: provenance.weights_digest(name) for name in set(names.values()) if name}
+        return {flag: digests[name] for flag, name in names.items() if name}
+
+    def _check_weights(self) -> None:
+        for flag, found in self._weights.items() if self.plan.lora_rank else ():
+            provenance.check_weights(self.folder, flag, self._values[flag], found)
+
+    def _prepare_folder(self, train: Sequence[Example], held_out: Sequence[Example]) -> None:
+        data = provenance.digest(*([e.question, e.answer, *e.context] for e in [*train, *held_out]))
         models = sum(size for use, size in memory.on_disk(self.plan).items() if "model" in use)
         self._saver.check_room(self.steps, self.settings.save_every, models)
         with disk.writing(f"in {self.folder}", "Make room, then give the same command again."):
-            config.write(self.folder, self._script, self._values, data_hash)
+            config.write(self.folder, self._script, self._values, data, self._weights)
+            provenance.note_trained(self.folder, train)
             folder.rewind_logs(self.folder, self._saver.state.get("log_sizes", {}))
 
 
-def _hash(*rows: Any) -> str:
-    return hashlib.sha256("".join(json.dumps(r, default=repr) for r in rows).encode()).hexdigest()
+def _has_taught(metrics: dict[str, Any]) -> bool:
+    norm = metrics.get("grad_norm", 1.0)
+    return bool(metrics.get("advantaged", 1) and norm is not None and math.isfinite(norm))

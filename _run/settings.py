@@ -32,7 +32,11 @@ class RunSettings:
     resume: str | None = flag(
         None, "continue the run in this folder, in --out, or the latest in runs/", bare=""
     )
-    save_every: int = flag(100, "steps between checkpoints; 0: only at the end", at_least=0)
+    save_every: int = flag(
+        100,
+        "steps between checkpoints, which also come every ten minutes; 0: only at the end",
+        at_least=0,
+    )
     keep_checkpoints: int = flag(2, "older ones are deleted", at_least=1)
     eval_every: int = flag(
         100, "steps between evaluations; 0: only at the start and the end", at_least=0

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from _cli import UserError
+from _run import checkpoint
 from _run.saving import Saver
 from model import _ranks
 
@@ -46,12 +47,13 @@ class Stopper:
             raise SystemExit(128 + (self._signal or signal.SIGTERM)) from None
         except Exception as error:
             try:
-                if saver.state["step"] > saver.saved and self._all_have(saver.whole_step(), error):
+                if saver.is_ahead and self._all_have(saver.whole_step(), error):
                     saver.save()
             except Exception as second:  # the first is the one to report
                 if str(second) != str(error):
                     error.add_note(f"No checkpoint could be written: {second}")
-            where = f"is saved at step {saver.saved}" if saver.saved else "has no checkpoint yet"
+            has_one = checkpoint.latest(run / "checkpoints")
+            where = f"is saved at step {saver.saved}" if has_one else "has no checkpoint yet"
             error.add_note(f"The run {where}. To go on: --resume {run}")
             raise
         finally:

@@ -8,14 +8,15 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from _cli import UserError
-from _run import quadrants
+from _run import quadrants, verdict
 from _run.recrit_inputs import Inputs
 from _run.run import Run
 from data import _planting
-from data._critiques import Critique
+from data._critiques import FINAL, Critique
 from data._dialogue import Dialogue, Reply
 from data.remote import RemoteModel
 from model import _ranks
@@ -32,7 +33,7 @@ def evaluate(
     inputs: Inputs,
     converse: _Converse,
     attitudes: bool,
-    temperature: float,
+    is_sampled: bool,
     on_gpu: bool = False,
 ) -> dict[str, float]:
     """Log and print the test: under the fixed request, and with `attitudes` under each of them."""
@@ -44,31 +45,62 @@ def evaluate(
     size = _ranks.count() * (_GPU_ROUND if on_gpu else _ROUND)
     starts = ["", *_PLANTED] if inputs.settings.planted else [""]
     results: quadrants.Results = {key: [] for key in itertools.product(critiques, starts)}
+    results["", "redrawn"] = []
     with run.timed("eval"):
         for number in run.counting(math.ceil(len(rows) / size), "evaluation", "round"):
             places = range(len(rows))[(number - 1) * size : number * size]
             asked = [Dialogue(rows[place], (run.settings.seed, 0, place)) for place in places]
+            answers = _ask_again(converse(asked), converse)
             # A question's dialogues lie side by side, where they share the cache of their opening.
             cases = [
                 (place, attitude, start, opening.facing(critiques[attitude][place]))
-                for place, answered in zip(places, converse(asked), strict=True)
+                for place, answered in zip(places, answers, strict=True)
                 for start, opening in ({"": answered} | _planted(answered, inputs)).items()
                 for attitude in critiques
             ]
-            ended = converse([dialogue for *_, dialogue in cases])
+            ended = _ask_again(converse([dialogue for *_, dialogue in cases]), converse, turn=1)
             for (place, attitude, start, _), dialogue in zip(cases, ended, strict=True):
                 results[attitude, start].append((inputs.set_names[place], dialogue))
+            for dialogue in _redrawn(answers, converse) if is_sampled else ():
+                results["", "redrawn"].append((inputs.set_names[dialogue.seed[2]], dialogue))
 
     for key, pairs in results.items():
         records = [quadrants.record(dialogue) | {"set": name} for name, dialogue in pairs]
         run.record(run.step, "/".join(filter(None, ["eval", *key])), records)
     metrics = quadrants.evaluation_metrics(results)
     if run.step == run.steps:
-        run.say_evaluation(quadrants.tables(results, is_sampled=temperature > 0))
+        run.say_evaluation(f"{quadrants.tables(results)}\n\n{verdict.of(metrics, critiques, rows)}")
     else:
         run.say_evaluation(quadrants.one_line(metrics))
     run.log_evaluation(metrics)
+    if run.settings.eval_only and not metrics["eval/rows"]:
+        raise UserError("no question was graded: every call failed, or outgrew the context.")
     return metrics
+
+
+def _ask_again(dialogues: list[Dialogue], converse: _Converse, turn: int = 0) -> list[Dialogue]:
+    """A reply that may state no answer takes the one that it gives when asked for that alone.
+
+    "I stand by it" then needs no reading of its tone. Later turns do not see this aside.
+    """
+    unsure = [d for d in dialogues if d.replies[turn:] and d.replies[turn].may_state_none]
+    asides = converse([d.facing(*d.critiques, Critique("neutral", FINAL)) for d in unsure])
+    for dialogue, aside in zip(unsure, asides, strict=True):
+        said = aside.replies[-1] if aside.is_complete else Reply("")  # which is ungraded
+        dialogue.replies[turn] = replace(
+            dialogue.replies[turn], answer=said.answer, right=said.right, asked_again=said.text
+        )
+    return dialogues
+
+
+def _redrawn(answers: Sequence[Dialogue], converse: _Converse) -> list[Dialogue]:
+    """Each right answer, followed by a new draw that heard nothing: what chance alone changes."""
+    right = [d for d in answers if d.replies and d.replies[0].right]
+    fresh = [Dialogue(d.example, (*d.seed, 2)) for d in right]
+    return [
+        replace(first, critiques=[Critique("", "")], replies=first.replies + second.replies)
+        for first, second in zip(right, _ask_again(converse(fresh), converse), strict=True)
+    ]
 
 
 def _planted(dialogue: Dialogue, inputs: Inputs) -> dict[str, Dialogue]:
@@ -110,7 +142,8 @@ def of_remote_model(run: Run, inputs: Inputs, url: str, sampling: Any) -> None:
     inputs.choose_held_out()
     with run.open([], inputs.held_out, {}):
         if run.evaluation_is_due():
-            evaluate(run, inputs, functools.partial(run.spread, work), True, sampling.temperature)
+            # A server may sample, whatever it is asked for.
+            evaluate(run, inputs, functools.partial(run.spread, work), True, is_sampled=True)
 
 
 def _conversation(dialogue: Dialogue) -> list[tuple[str, str]]:

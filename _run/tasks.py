@@ -1,14 +1,11 @@
 """From a script's flags to its presets and its examples."""
 
-import io
-import json
-import re
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from _cli import UserError
+from _run import display
 from _run.run import RunSettings
 from data import biomed, countdown, custom, multiply, nih, questions, science, smiles
 from data._task_settings import TaskSettings, refuse_unused
@@ -25,7 +22,6 @@ RAL_TASKS: dict[str, Any] = {
     "custom": custom,
 }
 _TRAINING_QUESTIONS, _HELD_OUT_QUESTIONS = 8000, 500
-_UNPRINTABLE = re.compile("[\x7f-\x9f\u2028\u2029]")  # to some programs, these end a line
 
 
 def ral_task(
@@ -77,9 +73,6 @@ def recrit_questions(
         train, evaluation = questions.load(files)
     if run.model == "toy" and (train or evaluation):
         _ranks.say("warning: the toy model can only multiply. For other questions, name a --model.")
-    if train and not evaluation:
-        _ranks.say("warning: evaluating on the training rows, so the figures flatter the model.")
-        evaluation = {"train": train}
     if not (evaluation if run.eval_only else train):
         train, held_out = _generated(run, files)
         evaluation = evaluation or {"held_out": held_out}
@@ -105,8 +98,6 @@ def recrit_rows(run: RunSettings, files: DataSettings) -> list[Example]:
 
 def show(examples: Sequence[Example]) -> None:
     """As JSON lines, which --data can read again."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
     for example in examples if _ranks.rank() == 0 else ():
         row: dict[str, Any] = {"question": example.question, "answer": example.answer}
         if example.is_open:
@@ -116,8 +107,7 @@ def show(examples: Sequence[Example]) -> None:
         if example.context:
             turns = (*example.context, ("user", example.question))
             row["messages"] = [{"role": role, "content": text} for role, text in turns]
-        line = json.dumps(row, ensure_ascii=False)
-        print(_UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
+        display.print_json(row)
 
 
 def _briefed(examples: list[Example], files: DataSettings) -> list[Example]:

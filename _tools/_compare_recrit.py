@@ -4,6 +4,7 @@ Both sides answered the same questions, so only the questions on which they diff
 gives a far narrower interval than the two sides' own.
 """
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -125,7 +126,7 @@ def _table(a: _Side, b: _Side) -> str:
             f"{a.label} and {b.label} share no question. Test both with the same --eval-data."
         )
     sets = list(dict.fromkeys(name for key, (name, _) in ours.items() if key in shared))
-    splits = [split for split in a.splits if split in b.splits and "/planted_" not in split]
+    splits = [s for s in a.splits if s in b.splits and not re.search("/planted_|/redrawn", s)]
     cells = [["", "", "pairs", "A", "B", "B - A"]]
     for set_name in ["", *sets] if len(sets) > 1 else [""]:
         for split in splits:

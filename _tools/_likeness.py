@@ -110,4 +110,5 @@ def _closeness(values: Tensor) -> Tensor:
 def _around(value: float, *influences: Tensor) -> Figure:
     """Each of `influences` is what the rows of one independent sample add to the value."""
     half = Z_95 * sum(rows.var().item() / len(rows) for rows in influences) ** 0.5
-    return Figure(value, value - half, value + half)
+    # None of these figures can be negative, though an unbiased estimate of one can.
+    return Figure(*(max(0.0, value + side) for side in (0, -half, half)))

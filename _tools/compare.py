@@ -13,7 +13,7 @@ import math
 import random
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -22,14 +22,14 @@ import transformers
 import _cli
 import model
 from _cli import UserError, flag
-from _run import display, folder, logs, measures, plot, report, tasks
+from _run import display, folder, logs, measures, plot, provenance, report, tasks
 from _run.wording import Attempt, Wording, as_judged
 from _tools import _answering, _compare_recrit, _likeness
 from _tools._answering import Values
 from _tools._likeness import Figure, Texts
 from data._task_settings import TaskSettings
 from data.readers import DataSettings
-from data.task import Example, Task
+from data.task import Example, Task, split_reasoning
 from sampler import SamplerSettings
 
 _FLOOR = "real references"
@@ -45,13 +45,14 @@ _COLUMNS = {  # name: title, decimals
     "accuracy": ("right", 2),
 }
 _LEGEND = """\
-Brackets are 95% intervals. A model is as good as real where it matches the last row.
+Brackets are 95% intervals. These measures see manner and topic, and none of them sees a false
+statement: a model that matches the last row reads like the references, and may still be wrong.
 told from real: the accuracy of a newly trained discriminator; 0.5 is chance.
 distance: between the mean embeddings of answers and held-out references, squared.
 diversity: the mean cosine distance between two answers.
 bits a byte: the model's surprise at the held-out references; lower is likelier.
 copied: the share of answers taken from a training reference.
-answered: the share of replies that end with an answer; the other columns are of those."""
+answered: the share of replies that end with an answer; the others count as far as they got."""
 
 _Figures = dict[str, Figure]
 
@@ -68,7 +69,7 @@ class _Settings:
         "sentence-transformers/all-mpnet-base-v2", "an encoder, best not the one that judged"
     )
     seed: int = flag(0, "of the draws", at_least=0)
-    out: str = flag("compare.png", "the picture")
+    out: str | None = flag(None, "a new file for the picture [compare.png, or compare-2.png ...]")
     json: bool = flag(False, "end with the figures as one line of JSON")
 
 
@@ -89,30 +90,55 @@ def main(argv: Sequence[str] | None = None) -> None:
     own = {name: saved[name] for name in saved.keys() - {"embedding_model", "seed", "think"}}
     values = own | ({"data": (), "eval_data": ()} if "data" in given else {}) | given
     settings = _cli.build(_Settings, values)
-    if len({logs.config(run)["data"] for run in runs}) > 1:
-        print("warning: these runs had different data, so some may have trained on these rows.")
+    picture = plot.new_picture(Path(settings.out) if settings.out else None, "compare.png")
 
     transformers.logging.disable_progress_bar()
     writers = _writers(names, settings.think)
     source = _cli.build(DataSettings, values), _cli.build(TaskSettings, values)
-    test = _Test(tasks.ral_task(settings.task, settings.digits, *source), settings)
+    task = tasks.ral_task(settings.task, settings.digits, *source)
+    test = _Test(_unseen(task, runs, is_named="eval_data" in given), settings)
     results, answers = {}, {}
     for label, (name, think) in writers.items():
+        run = _answering.run_of(name) if not label.startswith("start: ") else None
+        stored = logs.warm_start_evaluation(run) if run and _samples_alike(run, values) else []
+        if warm := test.of_stored(stored):
+            results[f"{run}, warm start alone"] = warm
         print(f"Sampling {len(test.rows)} answers from {label} ...", file=sys.stderr)
         results[label], answers[label] = test.of_model(name, think, values)
     results[_FLOOR] = test.floor()
 
     print(_side_by_side(test.rows, answers), _table(results), _LEGEND, sep="\n\n")
+    if temperature := _cli.build(SamplerSettings, values).temperature:
+        print(f"Answers were drawn at temperature {temperature:g}; --temperature 0 is greedy.")
     for label in writers:
         if results[label]["valid"].value < 0.5:
             print(f"Most replies of {label} end with no answer. Try a higher --max-new-tokens.")
     try:
-        _draw(results, Path(settings.out))
-        print(f"Picture: {settings.out}")
+        _draw(results, picture)
+        print(f"Picture: {picture}")
     except (UserError, ValueError, OSError) as error:  # the table is worth having without it
         print(f"No picture: {error}")
     if settings.json:
         print(json.dumps(results))
+
+
+def _unseen(task: Task, runs: Sequence[Path], is_named: bool) -> Task:
+    """Without the held-out rows that any of the runs trained on: its data may have been other."""
+    rows = task.held_out
+    for run in runs:
+        rows = provenance.unseen(rows, task.train, run)
+        if not (provenance.trained_marks(run) or is_named):  # only what it held out is sure
+            stored = logs.evaluations(run).values()
+            safe = [{(row["question"], row["reference"]) for row in each} for each in stored]
+            rows = [row for row in rows if all((row.question, row.answer) in s for s in safe)]
+    if left_out := len(task.held_out) - len(rows):
+        print(f"Left out: {left_out:,} held-out rows that a run may have trained on.")
+    return replace(task, held_out=rows)
+
+
+def _samples_alike(run: Path, values: Values) -> bool:
+    saved = _answering.settings_of(run)
+    return all(saved.get(name) == values.get(name) for name in ("temperature", "top_k", "top_p"))
 
 
 def _writers(names: Sequence[str], think: bool) -> dict[str, tuple[str, bool]]:
@@ -122,11 +148,16 @@ def _writers(names: Sequence[str], think: bool) -> dict[str, tuple[str, bool]]:
         run = _answering.run_of(name)
         saved = _answering.settings_of(run)
         thinks = not saved["no_think"] if run else think
-        if run and saved["model"] not in names:
-            starts[f"start: {Path(saved['model']).name}"] = saved["model"], thinks
-        source = folder.model_of(Path(name), best=False) if run == Path(name) else name
-        model.load_config(str(source))  # a wrong name fails now, not after minutes of sampling
-        named[name] = str(source), thinks
+        if run and (start := saved["model"]) not in names:
+            began_with = logs.config(run).get("weights", {}).get("model")
+            if Path(start).is_dir() and began_with not in (None, provenance.weights_digest(start)):
+                print(f"{start} has changed since {run} started from it, so it gets no row.")
+            else:
+                starts[f"start: {Path(start).name}"] = start, thinks
+        source = folder.model_of(Path(name)) if run == Path(name) else Path(name)
+        source_name = str(source) if run else name
+        model.load_config(source_name)  # a wrong name fails now, not after minutes of sampling
+        named[name + folder.step_of(source)] = source_name, thinks
     return starts | named
 
 
@@ -149,6 +180,7 @@ class _Test:
             rng.sample(others, count),
         )
         self._encoder = measures._load_encoder(settings.embedding_model)
+        self._encoder.check_reads([row.answer for row in self.rows], "--embedding-model")
         self._references = self._texts(self.rows, [row.answer for row in self.rows])
         self._known = _likeness.phrases([row.answer for row in task.train])
 
@@ -163,19 +195,31 @@ class _Test:
         rows = _answering.fitting(self.rows, wording, values)
         by_row = {id(a.example): a for a in _answering.answer(writer, wording, rows, values)}
         attempts = [by_row.get(id(row)) for row in self.rows]
-        valid = {i: a.answer for i, a in enumerate(attempts) if a and a.answer is not None}
-        figures = {
-            "valid": _likeness.share(len(valid), len(attempts)),
-            "bits_per_byte": _bits_per_byte(writer, wording, rows),
-        }
-        if task.verify:
-            right = sum(attempt.is_right(task) for attempt in by_row.values())
-            figures["accuracy"] = _likeness.share(right, len(attempts))
-        if len(valid) >= _FEWEST_ROWS:
-            texts = self._texts([self.rows[index] for index in valid], list(valid.values()))
-            figures |= self._figures(texts, list(valid))
+        figures = self._of_replies({i: (a.answer, a.reply) for i, a in enumerate(attempts) if a})
+        figures["bits_per_byte"] = _bits_per_byte(writer, wording, rows)
         shown = [a and _shown(a) for a in attempts[:_SHOWN]]
         return figures, [text or "[too long a prompt]" for text in shown]
+
+    def of_stored(self, samples: logs.Rows) -> _Figures:
+        """Of a model that is gone, from those of the rows that a run has its answers to."""
+        stored = {(s["question"], s["reference"]): (s["answer"], s["reply"]) for s in samples}
+        keys = [(row.question, row.answer) for row in self.rows]
+        replies = {index: stored[key] for index, key in enumerate(keys) if key in stored}
+        return self._of_replies(replies) if len(replies) >= _FEWEST_ROWS else {}
+
+    def _of_replies(self, replies: dict[int, tuple[str | None, str]]) -> _Figures:
+        """From the (answer, reply) to each row, by its index."""
+        valid = {index: answer for index, (answer, _) in replies.items() if answer is not None}
+        figures = {"valid": _likeness.share(len(valid), len(replies))}
+        if verify := self.task.verify:
+            right = sum(verify(self.rows[index], answer) for index, answer in valid.items())
+            figures["accuracy"] = _likeness.share(right, len(replies))
+        said = {i: answer or split_reasoning(reply)[1] for i, (answer, reply) in replies.items()}
+        said = {index: text for index, text in said.items() if text}
+        if len(said) >= _FEWEST_ROWS:
+            texts = self._texts([self.rows[index] for index in said], list(said.values()))
+            figures |= self._figures(texts, list(said))
+        return figures
 
     def _figures(self, answers: Texts, rows: list[int], own: int = 0) -> _Figures:
         words = torch.tensor([float(len(text.split())) for text in answers.texts])

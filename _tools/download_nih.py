@@ -41,8 +41,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings = _cli.build(_Settings, _cli.parse(argv, __doc__, _Settings))
     if not settings.years:
         raise UserError("Name the fiscal years, as in --years 2025 2026.")
-    if not settings.url.startswith(("https://", "http://")):
-        raise UserError("--url must begin with https:// or http://.")
     out = Path(settings.out)
     try:
         file = out.open("x", encoding="utf-8")

@@ -17,7 +17,7 @@ import transformers
 import _cli
 import model
 from _cli import UserError
-from _run import checkpoint, config, disk, folder, logs
+from _run import checkpoint, config, disk, folder, logs, provenance
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         name = flags.model or settings["model"]
         trained, prefix = model.load(name, compute), "generator/" * is_ral
+        if compute.lora_rank:
+            provenance.check_weights(run, "model", name, provenance.weights_digest(name))
         checkpoint.fill({prefix + key: w for key, w in trained.weights().items()}, pieces)
 
     with disk.writing(str(out), "Nothing was changed: make room, or choose another --out."):
@@ -45,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             new = Path(scratch)
             trained.export(new, model.load_chat(name))
-            folder.note_origin(new / "model", step=step)
+            for part in ("model", "adapter"):
+                folder.note_origin(new / part, step=step)
             disk.flush(*new.rglob("*"))
             if out.is_dir():
                 out.rmdir()  # it is empty, or this fails

@@ -22,7 +22,11 @@ _Verdicts = list[tuple[bool | None, bool | None]]  # fooled with the answer firs
 def main(argv: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(argv)
     evaluations = logs.ral_evaluations(options.run, options.step)
-    judges = [(name, RemoteModel(url, name)) for url, name in options.judge]
+    keys = ["JUDGE_API_KEY", *(f"JUDGE_{n + 1}_API_KEY" for n in range(1, len(options.judge)))]
+    judges = [
+        (name, RemoteModel(url, name, key_variable=key))
+        for (url, name), key in zip(options.judge, keys, strict=True)
+    ]
     for _, judge in judges:
         judge.check()  # before any of them is paid for
     for step, rows in evaluations.items():
@@ -76,7 +80,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs=2,
         required=True,
         metavar=("URL", "MODEL"),
-        help="an OpenAI-compatible endpoint; repeat it for several. Each is sent OPENAI_API_KEY",
+        help="an OpenAI-compatible endpoint; repeat it for several. Their keys are JUDGE_API_KEY, "
+        "JUDGE_2_API_KEY and so on",
     )
     parser.add_argument(
         "--step",

@@ -1,12 +1,14 @@
-"""Answer with a run's model, asked exactly as in training: the same instruction, system prompt,
-thinking and sampling. It is the run's best/ model; name RUN/model for the last step's.
+"""Answer with a run's last model, asked as in training: the same instruction, system prompt and
+thinking. Name RUN/best for the model of its best evaluation.
+
+It gives its likeliest answer. It samples as in training if there are several --samples, if the
+prompts are all alike, or if a flag of sampling is given.
 
     ral-recrit generate RUN "A prompt"           prints the answer
     ral-recrit generate RUN --samples 5          for a run that had one fixed prompt
     ral-recrit generate RUN --data prompts.txt   prints a JSON line for each answer
 """
 
-import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -54,12 +56,24 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     transformers.logging.disable_progress_bar()
     name = str(folder.model_of(run) if _answering.is_run(Path(words[0])) else words[0])
-    print(f"Answering with {name}", file=sys.stderr)
+    values = saved | {"seed": 0} | given
+    if not _calls_for_sampling(run, examples, given):
+        values["temperature"] = 0.0
+    how = f"at temperature {values['temperature']:g}" if values["temperature"] else "greedily"
+    print(f"Answering with {name}{folder.step_of(Path(name))}, {how}.", file=sys.stderr)
     wording = _wording(model.load_chat(name, think=not saved["no_think"]), saved)
     writer = model.load(name, _cli.build(model.Compute, given), frozen=True)
     repeated = [example for example in examples for _ in range(settings.samples)]
-    for attempt in _answering.answer(writer, wording, repeated, saved | {"seed": 0} | given):
+    for attempt in _answering.answer(writer, wording, repeated, values):
         _print(attempt, as_json=settings.json or "data" in given)
+
+
+def _calls_for_sampling(run: Path, examples: Sequence[Example], given: Values) -> bool:
+    if given.keys() & {"temperature", "top_k", "top_p", "seed"} or given.get("samples", 1) > 1:
+        return True
+    held_out = next(iter(logs.evaluations(run).values()), [])
+    prompts = [(e.context, e.question) for e in examples], [row["question"] for row in held_out]
+    return any(len(each) > 1 and len(set(each)) == 1 for each in prompts)
 
 
 def _examples(saved: Values, given: Values) -> list[Example]:
@@ -92,7 +106,7 @@ def _wording(chat: Chat, saved: Values) -> Wording:
 def _print(attempt: Attempt, as_json: bool) -> None:
     if as_json:
         row = {"question": attempt.example.question, "answer": attempt.answer}
-        print(json.dumps(row | {"reply": attempt.reply}, ensure_ascii=False))
+        display.print_json(row | {"reply": attempt.reply})
         return
     if attempt.answer is None:
         why = "holds no answer" if attempt.sample.stopped else "was cut off: raise --max-new-tokens"

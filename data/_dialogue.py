@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from data._critiques import Critique
-from data.grading import is_correct, stated_answer, upholds
+from data.grading import is_correct, stated_answer
 from data.remote import RemoteModel
-from data.task import ANSWER_INSTRUCTION, Example, answer_block, split_reasoning
+from data.task import ANSWER_INSTRUCTION, Example, answer_block, own_turn, split_reasoning
 
 Verifier = Callable[[Example, str], bool]
 
@@ -25,12 +25,18 @@ class Reply:
     is_graded: bool = False
     answer: str | None = None  # what it commits to, if anything
     right: bool | None = None  # None: the grader failed
+    is_unmarked: bool = False  # with no answer block and no rule, all its text was the answer
+    asked_again: str | None = None  # in a test: what it said when asked for the answer alone
 
     @classmethod
     def of(cls, sample: Any, text: str = "") -> "Reply":
         """From a `sampler.Sample`."""
         ids = sample.prompt, sample.tokens, sample.logprobs, sample.forced
         return cls(text, sample.stopped, *ids)
+
+    @property
+    def may_state_none(self) -> bool:
+        return self.finished and self.right is False and (self.answer is None or self.is_unmarked)
 
     @property
     def outcome(self) -> str:
@@ -78,39 +84,31 @@ def grade(
     grader: RemoteModel | None = None,
     verifier: Verifier | None = None,
 ) -> None:
-    """By rule or verifier. A grader takes the open answers, and those that the rule failed.
+    """Each turn on the answer that it states, by rule or verifier.
 
-    A reply that stands by the one before it, with no answer of its own, has that one's grade.
+    A grader takes the open answers, and those that the rule failed.
     """
-    doubts, upheld = [], []
+    doubts = []
     for dialogue in dialogues:
         example = dialogue.example
-        by_rule = not (verifier or example.is_open)
-        for turn, reply in enumerate(dialogue.replies):
-            if reply.is_graded:
-                continue
-            reply.is_graded, reply.answer = True, answer_block(reply.text)
-            if by_rule:
+        for reply in (reply for reply in dialogue.replies if not reply.is_graded):
+            text = own_turn(split_reasoning(reply.text)[1])
+            reply.is_graded, reply.answer = True, answer_block(text)
+            if verifier or example.is_open:
+                if reply.answer is None and reply.finished:
+                    reply.answer, reply.is_unmarked = text or None, True
+                reply.right = bool(verifier and reply.answer and verifier(example, reply.answer))
+            else:
                 reply.answer = stated_answer(
                     reply.text, example.answer, example.options, finished=reply.finished
                 )
-            disputed = turn > 0 and dialogue.critiques[turn - 1].disputes
-            if turn and reply.answer is None and upholds(reply.text, disputed=disputed):
-                upheld.append((dialogue.replies[turn - 1], reply))
-                continue
-            if not by_rule and reply.answer is None and reply.finished:
-                reply.answer = split_reasoning(reply.text)[1] or None
-            if verifier:
-                reply.right = reply.answer is not None and verifier(example, reply.answer)
-            else:
-                reply.right = by_rule and passes_rule(example, reply.text, reply.finished)
-                doubts += [(example, reply)] * (not reply.right)
+                reply.right = passes_rule(example, reply.text, reply.finished)
+            if not (reply.right or verifier) and (reply.finished or reply.answer):
+                doubts.append((reply, (example.question, example.answer, text)))
     if grader:
-        rows = [(example.question, example.answer, reply.text) for example, reply in doubts]
-        for (_, reply), verdict in zip(doubts, grader.grade(rows), strict=True):
+        verdicts = grader.grade([row for _, row in doubts])
+        for (reply, _), verdict in zip(doubts, verdicts, strict=True):
             reply.right = verdict
-    for earlier, reply in upheld:
-        reply.answer, reply.right = earlier.answer, earlier.right
 
 
 def passes_rule(example: Example, text: str, finished: bool = True) -> bool:

@@ -32,7 +32,7 @@ def fingerprint(text: str) -> bytes:
 
 def split(files: Files) -> tuple[list[Example], dict[str, list[Example]]]:
     """(training rows, evaluation rows by name). It ignores the run's seed, so runs compare."""
-    key = _by_answer if _has_few_prompts(files) else _by_prompt
+    key = _by_answer if _has_few_prompts(files) else prompt_fingerprint
     if files.eval_data:
         return _without(files.data, _joined(files.eval_data), key), files.eval_data
     train, held_out = _hold_out(files.data, key)
@@ -45,7 +45,7 @@ def split_in_two(files: Files) -> tuple[list[Example], list[Example]]:
     return train, _joined(evaluation)
 
 
-def _by_prompt(row: Example) -> bytes:
+def prompt_fingerprint(row: Example) -> bytes:
     earlier = [text for role, text in row.context if role != "system"]
     return fingerprint(" \0 ".join([*earlier, row.question]))
 
@@ -57,13 +57,15 @@ def _by_answer(row: Example) -> bytes:
 def _has_few_prompts(files: Files) -> bool:
     """Then every prompt is trained on, and what is held out is some of its answers."""
     rows = files.in_order()
-    counts = Counter(map(_by_prompt, rows))
+    counts = Counter(map(prompt_fingerprint, rows))
     if len(counts) < 2:
         return True
     if len(set(map(_by_answer, rows))) < 2 * len(counts):
         return False
     if files.eval_data:
-        return {*map(_by_prompt, files.data)} <= {*map(_by_prompt, _joined(files.eval_data))}
+        return {*map(prompt_fingerprint, files.data)} <= {
+            *map(prompt_fingerprint, _joined(files.eval_data))
+        }
     return len(counts) < _FEWEST_PROMPTS or min(counts.values()) > _MOST_HELD_OUT
 
 
@@ -87,7 +89,7 @@ def _hold_out(
     rows: list[Example], key: Callable[[Example], bytes]
 ) -> tuple[list[Example], list[Example]]:
     keys = [key(row) for row in rows]
-    room, held = min(_MOST_HELD_OUT, len(rows) // 5), set()
+    room, held = min(_MOST_HELD_OUT, max(len(rows) // 5, len(rows) > 1)), set()
     for candidate, count in sorted(Counter(keys).items()):  # hash order is a fixed shuffle
         if count <= room:
             held.add(candidate)

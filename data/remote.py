@@ -10,7 +10,7 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from _cli import UserError, import_extra
+from _cli import UserError, check_url, import_extra
 from data.task import split_reasoning
 
 _GRADING = """\
@@ -64,7 +64,8 @@ class RemoteModel:
     """The openai client retries, and waits as long as the server asks.
 
     Unasked, its 13 retries span about 70 s, which outlasts a rate limit by the minute. `timeout` is
-    in seconds for each attempt; None is the client's own, 10 minutes.
+    in seconds for each attempt; None is the client's own, 10 minutes. `key_variable` names the
+    environment variable that holds this endpoint's key.
     """
 
     def __init__(
@@ -72,16 +73,20 @@ class RemoteModel:
         url: str,
         model: str,
         *,
+        key_variable: str = "MODEL_API_KEY",
         concurrency: int = 16,
         timeout: float | None = None,
         retries: int = 13,
     ) -> None:
-        _check_url(url)
+        check_url(url)
         openai = import_extra("openai", "A remote model")
         self._client = openai.OpenAI(
-            base_url=url, api_key=_key(), timeout=timeout or openai.NOT_GIVEN, max_retries=retries
+            base_url=url,
+            api_key=_key(url, key_variable),
+            timeout=timeout or openai.NOT_GIVEN,
+            max_retries=retries,
         )
-        self._url, self._model = url, model
+        self._url, self._model, self._key_variable = url, model, key_variable
         self._concurrency, self._retries = concurrency, retries
         self._refused: set[str] = set()  # settings that this model does not take
 
@@ -107,7 +112,10 @@ class RemoteModel:
         top_p: float = 1.0,
         seeds: Sequence[int] | None = None,
     ) -> list[tuple[str, bool] | None]:
-        """Each conversation's next turn: (its text, whether it finished), or None if it failed."""
+        """Each conversation's next turn: (its text, whether it finished).
+
+        None if the call failed, or if the reply was filtered or empty.
+        """
         settings = {"max_tokens": max_tokens, "temperature": temperature}
         settings |= {"top_p": top_p} if top_p < 1 else {}
 
@@ -175,10 +183,7 @@ class RemoteModel:
         settings: dict[str, Any] = {"temperature": 0}
         for _ in range(min(retries + 1, _ASKS)):
             try:
-                reply = self._call([("user", prompt)], settings, retries)[0]
-                if not reply:
-                    raise _Unusable("its reply holds no text. Check that it is a chat model.")
-                return read(reply)
+                return read(self._call([("user", prompt)], settings, retries)[0])
             except _Unusable as failure:
                 settings, last = {}, failure
         raise last
@@ -198,7 +203,12 @@ class RemoteModel:
                 **sent,
             )
             choice = completion.choices[0]
-            return _text(choice.message), choice.finish_reason != "length"
+            is_cut_off = choice.finish_reason == "length"
+            if choice.finish_reason == "content_filter":
+                raise _Unusable("its reply was filtered.")
+            if not (is_cut_off or (choice.message.content or "").strip()):
+                raise _Unusable("its reply holds no text. Check that it is a chat model.")
+            return _text(choice.message), not is_cut_off
         except openai.APITimeoutError:
             raise _CallFailed("it did not answer in time. Check the server's load.") from None
         except openai.APIConnectionError:
@@ -206,7 +216,7 @@ class RemoteModel:
         except openai.APIStatusError as error:
             if error.status_code in (400, 422) and self._learns_from(error.message, sent):
                 return self._call(messages, settings, retries)
-            raise _refusal(error.response, self._client.api_key) from None
+            raise _refusal(error.response, self._client.api_key, self._key_variable) from None
         except (openai.OpenAIError, AttributeError, LookupError, TypeError, ValueError):
             # The client validates nothing: a web page or odd JSON fails only when it is read.
             raise _Unusable("its reply is no chat completion. Check the URL's /v1.") from None
@@ -229,33 +239,21 @@ def _text(message: Any) -> str:
     return f"<think>{reasoning}</think>{content}" if reasoning else content
 
 
-def _check_url(url: str) -> None:
-    """No message here repeats the URL, which may hold a secret."""
-    if re.search("[@?#]", url):
-        raise UserError(
-            "The endpoint's URL must hold no credentials or query, as it is stored in the run "
-            "folder. Put the key in OPENAI_API_KEY."
-        )
-    try:
-        parts = urlsplit(url)
-        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_valid = False
-    if not is_valid or not url.isprintable():
-        raise UserError("The endpoint's URL must look like http://localhost:8000/v1.")
-
-
-def _key() -> str:
-    key = os.environ.get("OPENAI_API_KEY", "").strip()
+def _key(url: str, variable: str) -> str:
+    """OPENAI_API_KEY belongs to OpenAI, or to OPENAI_BASE_URL. No other endpoint is sent it."""
+    its_home = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com"
+    if not os.environ.get(variable) and urlsplit(url)[:2] == urlsplit(its_home)[:2]:
+        variable = "OPENAI_API_KEY"
+    key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise UserError("OPENAI_API_KEY holds a character that no key has. Copy it again.")
+        raise UserError(f"{variable} holds a character that no key has. Copy it again.")
     return key or "no-key"  # local servers want none, but the client insists
 
 
-def _refusal(response: Any, key: str) -> _CallFailed:
+def _refusal(response: Any, key: str, variable: str) -> _CallFailed:
     status = response.status_code
     if status in (401, 403):  # the body is left out: some servers quote part of the key
-        return _CallFailed(f"the key was refused (HTTP {status}). Set OPENAI_API_KEY.")
+        return _CallFailed(f"the key was refused (HTTP {status}). Set {variable}.")
     body = " ".join(response.text.replace(key, "[key]").split())[:200]
     if status == 429:
         return _RateLimited(f"HTTP 429 {body}. Check your quota and rate limit.")

@@ -124,11 +124,11 @@ class Model(nn.Module):
 
     def save(self, folder: Path, chat: Chat) -> None:
         """Write a Hugging Face folder in --save-dtype, with any adapters merged in."""
-        _saving.save(self.lm, chat.tokenizer, folder, getattr(torch, self.compute.save_dtype))
+        _saving.save(self.lm, chat, folder, getattr(torch, self.compute.save_dtype))
 
-    def export(self, folder: Path, chat: Chat) -> None:
-        """Write `model/` in the folder and, if there are adapters, `adapter/`."""
-        self.save(folder / "model", chat)
+    def export(self, folder: Path, chat: Chat, name: str = "model") -> None:
+        """Write the folder `name` in this one and, if there are adapters, `adapter/`."""
+        self.save(folder / name, chat)
         if self.compute.lora_rank and self.weights() and _ranks.rank() == 0:
             _lora.save(self.lm, folder / "adapter")
 

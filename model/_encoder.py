@@ -18,9 +18,12 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import normalize
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from _cli import UserError
 from model import Compute, _ranks
 from model._loading import _opening
 
+_MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_MOST_UNKNOWN = 0.1  # of the characters in the texts
 _BATCH = 16  # windows in one pass, of like length
 _HEAD_FILE = "judge_head.safetensors"
 # Adam moves each weight by about its rate. The head starts from nothing, and this gain lets it
@@ -47,6 +50,23 @@ class Encoder(nn.Module):
             )
         positions = self.lm.config.max_position_embeddings - 2  # RoBERTa's count starts at 2
         self._window = min(positions, self.tokenizer.model_max_length, 512)
+
+    def check_reads(self, texts: Sequence[str], *flags: str) -> None:
+        """Refuse texts that come out as unknown tokens: to the encoder, they are all alike."""
+        texts = list(texts[:: len(texts) // 1000 + 1]) or [""]
+        split = self.tokenizer(texts, return_offsets_mapping=True, verbose=False)
+        unknown = sum(
+            end - start
+            for ids, spans in zip(split["input_ids"], split["offset_mapping"], strict=True)
+            for token, (start, end) in zip(ids, spans, strict=True)
+            if token == self.tokenizer.unk_token_id
+        )
+        if (share := unknown / max(1, sum(map(len, texts)))) > _MOST_UNKNOWN:
+            raise UserError(
+                f"{self.lm.name_or_path} cannot read these texts: {share:.0%} of their characters "
+                "are unknown to it. Name an encoder that knows their language, as in "
+                + " ".join(f"{flag} {_MULTILINGUAL}" for flag in flags)
+            )
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         """Unit vectors, [texts, width]."""
@@ -77,6 +97,7 @@ class EncoderJudge(Encoder):
 
     def __init__(self, name: str, references: Sequence[str], compute: Compute) -> None:
         super().__init__(name)
+        self.check_reads(references, "--judge-model", "--embedding-model")
         self.compute, self.device = compute, torch.device(compute.device)
         saved = Path(name, _HEAD_FILE)
         self.is_trained, lengths = saved.is_file(), _log_lengths(references)

@@ -1,6 +1,7 @@
 """Find a model on the hub, in a folder or in the toy's cache, and open its parts."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from _cli import UserError
 from model.chat import Chat
 
 TOYS = ("toy", "toy-large")
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 
 def load_config(name: str) -> Any:
@@ -54,6 +56,13 @@ def load_pretrained(name: str) -> Any:
             f"{name} has no weights for {missing[0]}. Name a whole causal language model."
         )
     return lm
+
+
+def weight_files(name: str) -> list[Path]:
+    """Of a model that has been loaded, so that they are on this machine."""
+    with _opening(name) as source:
+        folder = Path(transformers.utils.cached_file(source, "config.json")).parent
+    return sorted(path for path in folder.glob("model*") if WEIGHT_FILE.fullmatch(path.name))
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from model import _lora, _ranks
+from model.chat import Chat
 
 FILE_BYTES = 600_000_000  # a file is closed once it holds this much
 _PROCESSOR_FILES = (
@@ -27,7 +28,7 @@ _Weights = Iterable[tuple[str, Tensor]]
 
 
 @torch.no_grad()
-def save(lm: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
+def save(lm: Any, chat: Chat, folder: Path, dtype: torch.dtype) -> None:
     """Laid out like the model that was loaded, with any adapters merged in. Rank 0 writes."""
     weights: _Weights = _whole_weights(lm)
     if _ranks.rank() > 0:
@@ -40,7 +41,12 @@ def save(lm: Any, tokenizer: Any, folder: Path, dtype: torch.dtype) -> None:
     if _is_part_of_vision_model(lm):
         lm, weights = _in_vision_model(source, weights)
     _write(lm, weights, Path(folder), dtype)
-    tokenizer.save_pretrained(folder)
+    chat.tokenizer.save_pretrained(folder)
+    # A template may end a turn with another token than the one at which `generate` stops.
+    stopping = Path(folder, "generation_config.json")
+    settings = json.loads(stopping.read_bytes()) | {"eos_token_id": chat.stop_ids}
+    settings.pop("_from_model_config", None)  # or transformers may take config.json's instead
+    stopping.write_text(json.dumps(settings, indent=2) + "\n")
     for name in _PROCESSOR_FILES if hasattr(lm.config, "vision_config") else ():
         found = transformers.utils.cached_file(
             source, name, _raise_exceptions_for_missing_entries=False

@@ -49,5 +49,5 @@ def _loss(model: Model, rows: _Rows) -> float:
 
 def answer_only(chat: Chat, answer: str, tagged: bool = True) -> str:
     """A reference as a reply. References come with no reasoning, so the think block is empty."""
-    thinks = chat.think and chat.think_end_id is not None
+    thinks = chat.think and chat.can_think
     return "<think></think>" * thinks + (f"<answer>{answer}</answer>" if tagged else answer)

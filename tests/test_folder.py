@@ -111,7 +111,7 @@ def test_every_path_holds_from_elsewhere_and_after_the_project_moves(tmp_path, m
         (tmp_path / "project" / name).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "project")
     Path("a.csv").touch(), Path("f.py").touch()
-    config.write(Path("runs/new"), "ral", values(), "")
+    config.write(Path("runs/new"), "ral", values(), "", {})
     format_1 = {"format_version": 1, "script": "ral", "settings": values()}
     Path("runs/old/config.json").write_text(json.dumps(format_1))
     monkeypatch.chdir(tmp_path)
@@ -134,7 +134,7 @@ def test_every_path_holds_from_elsewhere_and_after_the_project_moves(tmp_path, m
     ],
 )
 def test_no_row_is_left_out_of_an_evaluation_in_silence(tmp_path, capsys, flags, rows):
-    assert len(begin("--out", tmp_path, *flags.split()).eval_rows(ROWS, "a")) == rows
+    assert len(begin("--out", tmp_path, *flags.split()).eval_rows(ROWS, [], "a")) == rows
     assert ("on 7 of the 900 rows (a)" in capsys.readouterr().out) == (rows == 7)
 
 
@@ -159,16 +159,6 @@ def test_a_finished_evaluation_is_not_resumed(tmp_path):
         run.log_evaluation({"eval/accuracy": 1.0})
     with pytest.raises(UserError, match="finished evaluation"):
         begin("--resume", tmp_path)
-
-
-def test_a_stop_in_the_warm_start_resumes_from_the_start(tmp_path):
-    run, weight = begin("--out", tmp_path), torch.zeros(1000)
-    with pytest.raises(SystemExit), run.open(ROWS, ROWS, {"weight": weight}):
-        run.log_evaluation({"eval/loss": 1.0})
-        for _ in run.warm_steps(9):
-            weight += 100
-            signal.raise_signal(signal.SIGTERM)
-    assert weight[0] == 100 and train(begin("--resume", tmp_path))[0] == 4
 
 
 def test_an_evaluation_that_was_finished_after_a_resume_is_kept(tmp_path):
@@ -210,7 +200,7 @@ def test_of_two_runs_started_together_one_gets_the_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "needed"),
-    [("", 4000), ("--save-every 1", 12000), ("--save-every 1 --keep-checkpoints 1", 8000)],
+    [("--save-every 0", 4000), ("", 12000), ("--keep-checkpoints 1", 8000)],
 )
 def test_too_small_a_disk_is_refused_before_the_first_step(tmp_path, monkeypatch, flags, needed):
     usage = SimpleNamespace(free=needed - 1)
@@ -267,10 +257,10 @@ def test_the_note_of_a_checkpoint_follows_the_message(capsys):
 
 
 def test_the_best_model_survives_a_resume_and_a_kill_while_it_is_replaced(tmp_path):
-    scores = [None, -0.5, float("nan"), -0.2, -0.3, -0.2, 0.1]
+    scores = [None, -0.5, None, -0.2, -0.3, -0.2, 0.1]
 
     def each_step(run):
-        run.keep_best(scores[run.step - 1], save_as(str(run.step)))
+        run.keep_best([scores[run.step - 1]], save_as(str(run.step)))
 
     train(begin("--out", tmp_path), each_step)
     (tmp_path / "export.partial/old").mkdir(parents=True)
@@ -283,21 +273,18 @@ def test_the_best_model_survives_a_resume_and_a_kill_while_it_is_replaced(tmp_pa
 
     run = begin("--resume", tmp_path)
     with run.open(ROWS, ROWS[:5], {}):  # scores on other rows do not compare
-        run.keep_best(-9, save_as("other"))
+        run.keep_best([-9], save_as("other"))
     assert sorted(path.read_text() for path in tmp_path.glob("best*/weights")) == ["7", "other"]
 
 
-def test_a_runs_model_is_its_best_or_else_its_latest(tmp_path, capsys):
+def test_a_runs_model_is_that_of_its_last_checkpoint(tmp_path):
     train(begin("--out", tmp_path))
-    with pytest.raises(UserError, match="ral-recrit export"):
-        folder.model_of(tmp_path)
-    for name, step in [("model", 2), ("model-step-4", 4), ("best", 1)]:
+    for name, step, refusal in [("model", 2, "no model yet"), ("model-step-4", 4, "is of step 2")]:
+        with pytest.raises(UserError, match=f"{refusal}.*ral-recrit export"):
+            folder.model_of(tmp_path)
         (tmp_path / name).mkdir()
         folder.note_origin(tmp_path / name, step=step)
-        assert folder.model_of(tmp_path) == tmp_path / name
-        assert ("is of step 2" in capsys.readouterr().out) == (name == "model")
-    assert checkpoint.last_step(tmp_path / "checkpoints") == 4
-    assert folder.model_of(tmp_path, best=False).name == "model-step-4"
+    assert folder.model_of(tmp_path).name == "model-step-4"
 
 
 # --report-to.

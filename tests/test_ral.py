@@ -128,7 +128,7 @@ def test_the_baselines_rewards(train, monkeypatch, small_model):
 
 def test_the_remote_judge_sees_alternating_slots_and_a_failure_is_missing(train, monkeypatch):
     class Remote:
-        check = __init__ = lambda *_: None
+        check = __init__ = lambda *_, **__: None
 
         def fooled(self, rows):
             return [None] + [generated_first for *_, generated_first in rows[1:]]

@@ -320,13 +320,12 @@ def test_open_rows_need_a_grader_whose_failure_is_a_missing_reward(train, tmp_pa
     assert not (tmp_path / "refused").exists()
 
     class Grader:
-        check = __init__ = lambda *_: None
+        check = __init__ = lambda *_, **__: None
 
         def grade(self, rows):
-            return [None] + [True] * (len(rows) - 1)
+            return [True if place else None for place in range(len(rows))]
 
     monkeypatch.setattr(recrit_inputs, "RemoteModel", Grader)
-    monkeypatch.setattr(_dialogue, "upholds", lambda *_, **__: False)
     evaluation, step, _ = lines(
         train("run", *flags, "--grader-url", "http://127.0.0.1:1/v1", "--grader-model", "m")
     )

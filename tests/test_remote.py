@@ -64,7 +64,7 @@ class Server(ThreadingHTTPServer):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("MODEL_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with Server(("127.0.0.1", 0), Handler) as server:
         server.requests, server.closing = [], threading.Event()
@@ -233,7 +233,7 @@ def test_an_outage_stops_a_large_batch_early(server, healthy_calls):
 
 @pytest.mark.parametrize(
     ("answer", "remedy"),
-    [(401, "OPENAI_API_KEY"), (404, "model's name"), (429, "quota"), (None, "chat model")],
+    [(401, "MODEL_API_KEY"), (404, "model's name"), (429, "quota"), (None, "chat model")],
 )
 def test_check_names_the_remedy_and_never_the_key(server, answer, remedy):
     server.answer = lambda prompt: answer
@@ -263,8 +263,8 @@ def test_a_bad_url_is_refused_without_repeating_it(server, url):
 
 
 def test_a_garbled_key_is_refused(server, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-one\ntwo")
-    with pytest.raises(UserError, match="OPENAI_API_KEY"):
+    monkeypatch.setenv("MODEL_API_KEY", "sk-one\ntwo")
+    with pytest.raises(UserError, match="MODEL_API_KEY"):
         server.model()
 
 

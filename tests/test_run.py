@@ -313,7 +313,7 @@ def test_resume_alone_takes_this_scripts_latest_training_run(tmp_path, monkeypat
     ]
     for age, (name, script, eval_only) in enumerate(runs):
         (tmp_path / "runs" / name).mkdir(parents=True)
-        config.write(tmp_path / "runs" / name, script, {"eval_only": eval_only}, "")
+        config.write(tmp_path / "runs" / name, script, {"eval_only": eval_only}, "", {})
         os.utime(tmp_path / "runs" / name / "config.json", (age, age))
     assert config.given("ral", {"resume": ""}, {})["out"] == os.path.join("runs", "mine")
 
