@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +16,7 @@ from run_folders import TINY, contents
 import _cli
 import ral
 from _cli import UserError
-from _run import checkpoint, config, disk, folder, logs, start
+from _run import config, disk, folder, logs, start
 from data.task import Example
 
 ROWS = [Example(f"question {number}", "answer") for number in range(900)]
