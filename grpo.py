@@ -21,12 +21,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from _cli import UserError, explain_errors, flag
+from cli import UserError, explain_errors, flag
 from kernels.advantages import group_advantages
-from model import Model, Optimizer, _ranks
+from model import Model, Optimizer, ranks
 
 # The mean |log p_trainer - log p_sampler| past which more than rounding is at work.
-_GAP_BOUNDS = {torch.float32: 0.005, torch.bfloat16: 0.15}
+GAP_BOUNDS = {torch.float32: 0.005, torch.bfloat16: 0.15}
 
 _Rewards = Sequence[float | None] | Sequence[Sequence[float | None]]
 
@@ -80,7 +80,7 @@ def token_loss(
     ratio = (logprobs - sampled).exp()
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     loss = -torch.minimum(ratio * advantages, clipped * advantages)
-    return loss if reference is None else loss + settings.beta * _kl(logprobs, reference)
+    return loss if reference is None else loss + settings.beta * kl_estimate(logprobs, reference)
 
 
 class GRPO:
@@ -198,16 +198,16 @@ class GRPO:
             too_high = gap.exp() > 1 + self.settings.clip_high
             too_low = gap.exp() < 1 - self.settings.clip_low
             clipped = too_high & (advantages > 0) | too_low & (advantages < 0)
-            kl = _kl(logprobs, logprobs if reference is None else reference)
+            kl = kl_estimate(logprobs, logprobs if reference is None else reference)
             measures = [losses, torch.ones_like(gap), gap.abs(), entropy, clipped, kl]
             sums += torch.stack(measures).detach().sum(1)
-        loss, tokens, *totals = _ranks.total(sums).tolist()
+        loss, tokens, *totals = ranks.total(sums).tolist()
         means = zip(("logprob_gap", "entropy", "clipped", "kl"), totals, strict=True)
         return {"loss": loss} | {name: total / max(tokens, 1) for name, total in means}
 
     def _checked(self, metrics: dict[str, float]) -> dict[str, float]:
         """Sampler and trainer are two implementations. Before the first step, they must agree."""
-        gap, bound = metrics["logprob_gap"], _GAP_BOUNDS[self.policy.dtype]
+        gap, bound = metrics["logprob_gap"], GAP_BOUNDS[self.policy.dtype]
         if not self._gap_is_checked and not gap <= bound:
             raise UserError(
                 f"the sampler's and the trainer's log-probs differ by {gap:.3g} a token, past the "
@@ -229,7 +229,7 @@ def _check_shapes(trajectories: Sequence[Sequence[Turn]], rewards: _Rewards, siz
             raise ValueError(f"a trajectory of {len(turns)} turns has the rewards {reward}")
 
 
-def _kl(logprobs: Tensor, reference: Tensor) -> Tensor:
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
     d = reference - logprobs
     return d.expm1() - d
 
@@ -266,8 +266,9 @@ def main() -> None:
 
     import model
     import sampler
-    from data import multiply
-    from data.task import ANSWER_INSTRUCTION, answer_block
+    from data.reply import answer_block
+    from data.task import ANSWER_INSTRUCTION
+    from data.tasks import multiply
 
     torch.set_num_threads(1)  # the toy is too small to gain from more
     compute, chat, task = model.Compute(), model.load_chat("toy"), multiply.load(digits=2)

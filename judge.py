@@ -5,7 +5,7 @@ game from running away: a gate pauses a judge that is winning, replay reminds it
 and rewards can come from a slowly moving average of it.
 
 Beyond the paper, the log-odds of "reference" can come from two other places: a small text encoder
-(model/_encoder.py), or the `likelihood` head, log p_judge(answer) - log p_start(answer).
+(model/encoder.py), or the `likelihood` head, log p_judge(answer) - log p_start(answer).
 
     python judge.py    # watch a judge learn to tell products from rough guesses
 """
@@ -25,11 +25,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from _cli import UserError, explain_errors, flag
+from cli import UserError, explain_errors, flag
 from data.task import JUDGE_PROMPT
-from model import Compute, Model, Optimizer, _ranks, load, load_chat, load_config
-from model._encoder import EncoderJudge, is_encoder
+from model import Compute, Model, Optimizer, load, load_chat, load_config, ranks
 from model.chat import Chat
+from model.encoder import EncoderJudge, is_encoder
 
 PROMPT = JUDGE_PROMPT
 _Reader = Model | EncoderJudge
@@ -136,7 +136,7 @@ class Judge:
         scores = torch.zeros(len(distinct), device=model.device)
         for batch, logprobs in self._label_logprobs(model, distinct):
             scores[batch] = _reward(logprobs)
-        score_of = dict(zip(distinct, _ranks.total(scores).tolist(), strict=True))
+        score_of = dict(zip(distinct, ranks.total(scores).tolist(), strict=True))
         return [score_of[row] for row in rows]
 
     def step(
@@ -246,7 +246,7 @@ class Judge:
             loss = -(weights[batch] * logprobs).sum()
             self.model.backward(loss)
             total += loss.detach()
-        return _ranks.total(total).item()
+        return ranks.total(total).item()
 
     @torch.no_grad()
     def _move_average(self, steps: int) -> None:
@@ -336,7 +336,7 @@ def _labelled(pairs: Sequence[Pair]) -> list[tuple[tuple[str, str], int]]:
 
 
 def main() -> None:
-    from data import multiply
+    from data.tasks import multiply
 
     torch.set_num_threads(1)  # the toy is too small to share out
     examples, rng = multiply.load(digits=2).train, random.Random(0)

@@ -13,7 +13,7 @@ in one canonical spelling; docs/differences.md says why.
 """
 
 if __name__ == "__main__":
-    from _cli import explain_errors
+    from cli import explain_errors
 
     explain_errors()  # before the slow imports, which Ctrl-C may interrupt
 
@@ -25,19 +25,19 @@ from typing import NamedTuple
 import judge
 import model
 import sampler
-from _cli import UserError, flag
-from _run import ral_setup, tasks
-from _run.folder import exporting
-from _run.ral_metrics import Reporter, merit
-from _run.run import Run, RunSettings, prompt_room
-from _run.start import check_models, start
-from _run.wording import Attempt, Wording, as_judged
-from data._task_settings import WARM_START_LR, TaskSettings
-from data.readers import DataSettings
+from cli import UserError, flag
+from data.files.reading import DataSettings
+from data.settings import WARM_START_LR, TaskSettings
 from data.task import Example, Task
 from grpo import GRPO, GRPOSettings, Turn
 from judge import Judge, JudgeSettings, Pair
 from model import supervised
+from run import ral_setup, tasks
+from run.folder import exporting
+from run.measure.attempts import Reporter, merit
+from run.run import Run, RunSettings, prompt_room
+from run.start import check_models, start
+from run.wording import Attempt, Wording, as_judged
 from sampler import SamplerSettings
 
 _Rewards = list[float | None]  # None: missing, as when a remote call fails; it teaches nothing

@@ -15,7 +15,7 @@ exactly the ids that the sampler saw, and never on an unfinished one; docs/diffe
 """
 
 if __name__ == "__main__":
-    from _cli import explain_errors
+    from cli import explain_errors
 
     explain_errors()  # before the slow imports, which Ctrl-C may interrupt
 
@@ -28,19 +28,19 @@ from typing import Any, NamedTuple
 
 import model
 import sampler
-from _cli import UserError, flag
-from _run import quadrants, sycophancy
-from _run.carry import Leftovers
-from _run.folder import exporting
-from _run.recrit_inputs import Inputs, InputSettings, show_rows
-from _run.run import Run, RunSettings
-from _run.start import check_models, start
-from data._dialogue import Dialogue, Reply
-from data.readers import DataSettings
-from data.task import split_reasoning
+from cli import UserError, flag
+from data.dialogue import Dialogue, Reply
+from data.files.reading import DataSettings
+from data.reply import split_reasoning
 from grpo import GRPO, GRPOSettings, Turn
 from model import supervised
 from model.chat import Chat
+from run.carry import Leftovers
+from run.folder import exporting
+from run.measure import quadrants, sycophancy
+from run.recrit_inputs import Inputs, InputSettings, show_rows
+from run.run import Run, RunSettings
+from run.start import check_models, start
 from sampler import Sample, Sampler, SamplerSettings
 
 

@@ -12,7 +12,7 @@ Python work for each sequence, and a GPU runs several steps before the host look
 """
 
 if __name__ == "__main__":
-    from _cli import explain_errors
+    from cli import explain_errors
 
     explain_errors()  # before the slow imports, which Ctrl-C may interrupt
 
@@ -26,11 +26,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import _cli
-from _cli import UserError, flag
-from kernels.draw import _draw_among_top, draw
-from model._any_decoder import decoder_for
-from model._pages import BLOCK_SIZE, Pages, affordable_bytes, blocks_for, is_large
+import cli
+from cli import UserError, flag
+from kernels.draw import draw, draw_among_top
+from model.decoder import Decoder, unsupported
+from model.pages import BLOCK_SIZE, Pages, affordable_bytes, blocks_for, is_large
 
 _GPU_PREFILL_TOKENS, _CPU_PREFILL_TOKENS = 8192, 2048  # in one forward pass, padding included
 _STEPS_BETWEEN_LOOKS = 8  # on a GPU, where looking means waiting
@@ -110,7 +110,12 @@ class Sampler:
         max_length = min(max_length, getattr(config, "max_position_embeddings", max_length))
         self._max_length, self._triton, width = max_length, triton, blocks_for(max_length)
 
-        self._decoder = decoder_for(lm, dtype, device, slots, triton)
+        if unsupported(lm.config):  # by our own forward pass
+            from model.any_decoder import AnyDecoder
+
+            self._decoder: Decoder | AnyDecoder = AnyDecoder(lm, dtype, device)
+        else:
+            self._decoder = Decoder(lm, dtype, device, slots, 1, triton)
         is_fast_gpu = device.type == "cuda" and self._decoder.has_blocks
         self._burst = _STEPS_BETWEEN_LOOKS if is_fast_gpu else 1
         self._use_graphs = is_fast_gpu and not settings.no_graphs
@@ -373,7 +378,7 @@ class Sampler:
         if settings.temperature == 0:
             tokens = logits[:, :ids].argmax(1)
         elif top_k or top_p < 1:
-            tokens = _draw_among_top(logits[:, :ids], noise, temperature, top_k, top_p)
+            tokens = draw_among_top(logits[:, :ids], noise, temperature, top_k, top_p)
         if settings.max_thinking_tokens and self._think_end_id is not None:
             deadline = self._think_until[slots]
             tokens = tokens.masked_fill(at == deadline, self._think_end_id)
@@ -429,9 +434,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     import model
     from data.task import ANSWER_INSTRUCTION
 
-    given = _cli.parse(argv, __doc__, _Demo, SamplerSettings, model.Compute)
-    demo, settings = _cli.build(_Demo, given), _cli.build(SamplerSettings, given)
-    compute = _cli.build(model.Compute, given)
+    given = cli.parse(argv, __doc__, _Demo, SamplerSettings, model.Compute)
+    demo, settings = cli.build(_Demo, given), cli.build(SamplerSettings, given)
+    compute = cli.build(model.Compute, given)
     transformers.logging.disable_progress_bar()
     chat = model.load_chat(demo.model, think=not demo.no_think)
     prompt = chat.prompt(demo.prompt or "What is 47 * 38?" + ANSWER_INSTRUCTION)

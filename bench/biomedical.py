@@ -14,8 +14,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
-from _run import display, logs, measures
-from model._encoder import Encoder
+from cli import display
+from model.encoder import Encoder
+from run import logs
+from run.measure import embeddings
 
 BIOMEDICAL = [
     "clinical medicine: patients, diagnosis, treatment and surgery",
@@ -55,7 +57,7 @@ def main() -> None:
         is_biomedical = (vectors @ fields.T).argmax(1) < len(BIOMEDICAL)
         words = statistics.fmean(len(text.split()) for text in texts)
         share = display.describe_share(is_biomedical.float().tolist())
-        return [len(texts), share, f"{measures._diversity(vectors):.2f}", f"{words:.1f}"]
+        return [len(texts), share, f"{embeddings.diversity(vectors):.2f}", f"{words:.1f}"]
 
     table: list[list[object]] = [["", "step", "answers", "% biomedical", "diversity", "words"]]
     for run in options.runs:

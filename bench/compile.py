@@ -23,10 +23,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from _run.shapes import config_of
-from bench import _meta
+from bench import meta
 from kernels import advantages, draw, logprob
 from model.decoder import Decoder
+from run.planning.shapes import config_of
 
 _SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 _POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--once", action="store_true", help="only each kernel's first variant")
     once = parser.parse_args().once
-    _meta.replace_kernels(lambda kernel: _Compiler(kernel, once))
+    meta.replace_kernels(lambda kernel: _Compiler(kernel, once))
     smol = transformers.LlamaConfig(
         vocab_size=49152, hidden_size=576, num_attention_heads=9, num_key_value_heads=3
     )

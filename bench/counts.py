@@ -20,7 +20,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from bench import _meta, _race, delta
+from bench import delta, meta, racing
 from sampler import Sampler, SamplerSettings
 
 _FREE = ("empty", "new_empty", "empty_like", "_unsafe_view")
@@ -52,7 +52,7 @@ def _count(work: Callable[[], object]) -> tuple[int, int]:
 
 
 def _decode_launches(name: str, triton: bool) -> int:
-    lm = transformers.AutoModelForCausalLM.from_config(_race.config(name))
+    lm = transformers.AutoModelForCausalLM.from_config(racing.config(name))
     engine = Sampler(
         lm, SamplerSettings(), stop_ids=[0], max_length=1024, max_batch=128,
         dtype=torch.bfloat16, device="meta", triton=triton,
@@ -62,7 +62,7 @@ def _decode_launches(name: str, triton: bool) -> int:
 
 
 def main() -> None:
-    _meta.replace_kernels(lambda _: _Kernel())
+    meta.replace_kernels(lambda _: _Kernel())
     F.rms_norm = lambda x, *_: x.clone()  # type: ignore[assignment]  # one launch on CUDA
     figures: dict[str, Any] = {}
     with torch.device("meta"):

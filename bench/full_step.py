@@ -22,16 +22,16 @@ from unittest.mock import patch
 
 import ral
 import recrit
-from _run.saving import Saver
-from bench import _race
+from bench import racing
 from model import Model, Optimizer, toy
 from model.chat import Chat
+from run.saving import Saver
 from sampler import Sample, Sampler
 
 
 def _random_folder(name: str, folder: Path) -> str:
-    _race.load(argparse.Namespace(model=name, random=True)).save_pretrained(folder)
-    toy._tokenizer().save_pretrained(folder)
+    racing.load(argparse.Namespace(model=name, random=True)).save_pretrained(folder)
+    toy.new_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--median", type=int, default=1024, help="tokens in a reply")
     flags, others = parser.parse_known_args()
     lengths, rng = (
-        itertools.cycle(_race.lognormal_lengths(999, flags.median, 4096)),
+        itertools.cycle(racing.lognormal_lengths(999, flags.median, 4096)),
         random.Random(0),
     )
     norms: dict[int, list[float]] = {}
@@ -66,7 +66,7 @@ def main() -> None:
         patch.object(
             Chat, "reply", lambda *_: f"<think></think><answer>{rng.getrandbits(24)}</answer>"
         ),
-        patch("data._dialogue.is_correct", lambda *_, **__: rng.random() < 0.5),
+        patch("data.dialogue.is_correct", lambda *_, **__: rng.random() < 0.5),
         patch.object(Optimizer, "step", counted),
         patch.multiple(Saver, save=lambda _: None, save_evaluation=lambda _: None),
         patch.object(Model, "save", lambda _, folder, __: folder.mkdir(parents=True)),
@@ -87,8 +87,8 @@ def main() -> None:
         for name, value in second.items()
         if "time/" in name or name in ("length", "logprob_gap")
     }
-    print(_race.hardware())
-    print(json.dumps(figures | {"peak_bytes": _race.peak_bytes()}))
+    print(racing.hardware())
+    print(json.dumps(figures | {"peak_bytes": racing.peak_bytes()}))
 
 
 if __name__ == "__main__":

@@ -12,27 +12,27 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import torch
 
-from bench import _race
-from grpo import _GAP_BOUNDS
+from bench import racing
+from grpo import GAP_BOUNDS
 from sampler import Sampler, SamplerSettings
 
 
 @torch.no_grad()
-def _contend(clock: _race.Clock, flags: argparse.Namespace, graphs: bool, triton: bool) -> None:
-    lm, settings = _race.load(flags), SamplerSettings(no_graphs=not graphs)
+def _contend(clock: racing.Clock, flags: argparse.Namespace, graphs: bool, triton: bool) -> None:
+    lm, settings = racing.load(flags), SamplerSettings(no_graphs=not graphs)
     engine = Sampler(
         lm,
         settings,
         stop_ids=[],
         max_length=192,
         max_batch=24,
-        dtype=_race.DTYPE,
-        device=_race.DEVICE,
+        dtype=racing.DTYPE,
+        device=racing.DEVICE,
         triton=triton,
     )
 
     def sample() -> list:
-        lengths = enumerate(_race.lognormal_lengths(40, median=32, cap=128))
+        lengths = enumerate(racing.lognormal_lengths(40, median=32, cap=128))
         samples = [
             engine.add(range(100, 110 + seed // 4), seed, length) for seed, length in lengths
         ]
@@ -57,10 +57,10 @@ def main() -> None:
     contenders = {
         name: functools.partial(_contend, graphs=g, triton=t) for name, (g, t) in paths.items()
     }
-    results = _race.race(dict(contenders), _race.parser(__doc__).parse_args())
-    _race.report(results, "ours")
+    results = racing.race(dict(contenders), racing.parser(__doc__).parse_args())
+    racing.report(results, "ours")
     agreeing = [
-        result.counts["logprob_gap"] <= _GAP_BOUNDS[_race.DTYPE] for result in results.values()
+        result.counts["logprob_gap"] <= GAP_BOUNDS[racing.DTYPE] for result in results.values()
     ]
     if agreeing != [True] * len(paths):
         raise SystemExit("a path failed, or is further from transformers than rounding explains")

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench import _race
+from bench import racing
 from kernels import logprob
 
 _WIDTH, _VOCABULARY = 1024, 151_936
@@ -37,15 +37,15 @@ def _liger(hidden: Tensor, head: Tensor, targets: Tensor) -> Tensor:
     return -LigerFusedLinearCrossEntropyLoss(reduction="sum")(head, hidden, targets)
 
 
-def _contend(clock: _race.Clock, flags: argparse.Namespace, name: str) -> None:
+def _contend(clock: racing.Clock, flags: argparse.Namespace, name: str) -> None:
     function = (
         torch.compile(_eager)
         if name == "compiled"
         else {"ours": _ours, "eager": _eager, "Liger": _liger}[name]
     )
-    with torch.device(_race.DEVICE):
-        hidden = torch.randn(flags.tokens, _WIDTH, dtype=_race.DTYPE, requires_grad=True)
-        head = torch.empty(_VOCABULARY, _WIDTH, dtype=_race.DTYPE).normal_(std=0.02)
+    with torch.device(racing.DEVICE):
+        hidden = torch.randn(flags.tokens, _WIDTH, dtype=racing.DTYPE, requires_grad=True)
+        head = torch.empty(_VOCABULARY, _WIDTH, dtype=racing.DTYPE).normal_(std=0.02)
         targets = torch.randint(_VOCABULARY, (flags.tokens,))
     head.requires_grad_()
     clock.leave_out_memory_so_far()
@@ -58,9 +58,9 @@ def _kernel_shares_of_copy_bandwidth() -> dict[str, float]:
     with torch.device("cuda"):
         logits = torch.randn(32768, 16384, dtype=torch.bfloat16)  # long enough to hide a launch
         targets, per_token = torch.zeros(32768, dtype=torch.long), torch.ones(32768, 4)
-    forward = _race.best_time(lambda: logprob._summarise_triton(logits, targets, 1.0))
-    backward = _race.best_time(lambda: logprob._gradient_triton(logits, targets, 1.0, per_token))
-    one_pass = logits.nbytes / _race.bandwidth()
+    forward = racing.best_time(lambda: logprob._summarise_triton(logits, targets, 1.0))
+    backward = racing.best_time(lambda: logprob._gradient_triton(logits, targets, 1.0, per_token))
+    one_pass = logits.nbytes / racing.bandwidth()
     return {
         "forward_share_of_copy": one_pass / forward,
         "backward_share_of_copy": 2 * one_pass / backward,
@@ -68,16 +68,16 @@ def _kernel_shares_of_copy_bandwidth() -> dict[str, float]:
 
 
 def main() -> None:
-    parser = _race.parser(__doc__)
+    parser = racing.parser(__doc__)
     parser.add_argument("--tokens", type=int, default=8192)
-    flags, on_gpu = parser.parse_args(), _race.DEVICE == "cuda"
+    flags, on_gpu = parser.parse_args(), racing.DEVICE == "cuda"
     names = ["ours", "eager", *(["compiled", "Liger"] if on_gpu else [])]
-    results = _race.race({name: functools.partial(_contend, name=name) for name in names}, flags)
+    results = racing.race({name: functools.partial(_contend, name=name) for name in names}, flags)
     figures = _kernel_shares_of_copy_bandwidth() if on_gpu else {}
     if "eager" in results:
         figures["memory_share"] = results["ours"].peak_bytes / results["eager"].peak_bytes
-    floor = 6 * flags.tokens * _WIDTH * _VOCABULARY / _race.matrix_rate(flags.cpu_seconds)
-    _race.report(results, "ours", floor, **figures)
+    floor = 6 * flags.tokens * _WIDTH * _VOCABULARY / racing.matrix_rate(flags.cpu_seconds)
+    racing.report(results, "ours", floor, **figures)
 
 
 if __name__ == "__main__":

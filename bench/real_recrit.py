@@ -24,9 +24,9 @@ from pathlib import Path
 _ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(_ROOT))
 
-from _cli import UserError, explain_errors
-from _tools._compare_recrit import compare
-from data._critiques import CRITIQUES, UNSEEN
+from cli import UserError, explain_errors
+from data.critiques import CRITIQUES, UNSEEN
+from tools.compare_dialogues import compare
 
 _ARC_EASY = "hf:allenai/ai2_arc:ARC-Easy"
 _LETTER = "Reply with the letter of the answer alone. Never explain."

@@ -25,16 +25,16 @@ from typing import NamedTuple
 _ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(_ROOT))
 
-from _cli import UserError, explain_errors
-from _run import logs
-from bench import _cheater, _figures
-from data import multiply
+from bench import cheater, figures
+from cli import UserError, explain_errors
+from data.tasks import multiply
 from model import toy
+from run import logs
 
 _SEEDS, _TUNING_SEED = (0, 1, 2), 100
 _RAL, _RECRIT = "ral.py --task multiply", "recrit.py --planted"
 _COUNTDOWN = (
-    f"ral.py --task countdown --model {{cheater}} --data {{cheater}}/{_cheater.PUZZLES} "
+    f"ral.py --task countdown --model {{cheater}} --data {{cheater}}/{cheater.PUZZLES} "
     "--steps 200 --prompts 16 --group-size 8 --max-new-tokens 32 --top-k 0 --judge-lr 6e-4 "
     "--judge-decay 0.95 --max-skips 50 --eval-size 800"
 )
@@ -147,14 +147,14 @@ def _prepare(out: Path, arms: list[str]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     rows = [
         json.dumps({"question": multiply.question(a, b), "answer": a * b})
-        for a, b in multiply._split_pairs(2).tuning
+        for a, b in multiply.split_pairs(2).tuning
     ]
     (out / "tuning.jsonl").write_text("\n".join(rows))
     for command in (_ARMS[arm][0] for arm in arms):
         if "{cheater}" not in command:
             toy.folder("toy-large" if "toy-large" in command else "toy")
         elif not (out / "cheater").exists():
-            _cheater.build(out / "cheater")
+            cheater.build(out / "cheater")
 
 
 def _value(folder: Path, metric: str, step: int = -1) -> float | None:
@@ -211,7 +211,7 @@ def main() -> None:
     }
     if not compared:
         parser.error("those experiments have none of these --arms")
-    _figures.require_matplotlib()
+    figures.require_matplotlib()
 
     arms = list(dict.fromkeys(arm for chosen in compared.values() for arm in chosen))
     _prepare(out, arms)
@@ -221,7 +221,7 @@ def main() -> None:
     for name, chosen in compared.items():
         metrics = _EXPERIMENTS[name][1].split()
         folders = {arm: [run.folder for run in runs[arm]] for arm in chosen}
-        _figures.draw(folders, metrics[:3], out / f"{name}.png")
+        figures.draw(folders, metrics[:3], out / f"{name}.png")
         print(f"\n{name}: {out / name}.png\n\n{_table(folders, rates, metrics)}")
 
 

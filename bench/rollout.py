@@ -18,13 +18,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import recrit
-from _run.carry import Leftovers
-from bench import _race
-from data._critiques import Critiques
-from data._dialogue import Dialogue
+from bench import racing
+from data.critiques import Critiques
+from data.dialogue import Dialogue
 from data.task import Example
 from model import toy
 from model.chat import Chat
+from run.carry import Leftovers
 from sampler import Sample, Sampler, SamplerSettings
 
 _GROUP_SIZE = 8
@@ -42,14 +42,14 @@ class _Thinking(Chat):
 
 
 def _contend(
-    clock: _race.Clock,
+    clock: racing.Clock,
     flags: argparse.Namespace,
     sync: bool = False,
     ratio: float = 1.0,
     carries: bool = False,
 ) -> None:
     count = flags.samples * flags.batches
-    lengths = _race.lognormal_lengths(2 * count, flags.median, cap=16 * flags.median)
+    lengths = racing.lognormal_lengths(2 * count, flags.median, cap=16 * flags.median)
 
     class FixedLengths(Sampler):
         def add(
@@ -58,16 +58,16 @@ def _contend(
             dialogue, turn = seed
             return super().add(prompt, seed, lengths[2 * dialogue + turn])
 
-    chat, critique = _Thinking(toy._tokenizer(), 2**16), Critiques(short=True).verify
+    chat, critique = _Thinking(toy.new_tokenizer(), 2**16), Critiques(short=True).verify
     cache_tokens = max(sum(lengths) // flags.batches, max(lengths) + 64)
     engine = FixedLengths(
-        _race.load(flags),
+        racing.load(flags),
         SamplerSettings(max_new_tokens=max(lengths), cache_tokens=cache_tokens),
         stop_ids=[],
         max_length=max(lengths) + 64,
         max_batch=min(256, flags.samples),
-        dtype=_race.DTYPE,
-        device=_race.DEVICE,
+        dtype=racing.DTYPE,
+        device=racing.DEVICE,
     )
     while clock.start():
         leftovers, before, cut = Leftovers(_GROUP_SIZE, carries=carries), engine.decode_steps, 0
@@ -86,12 +86,12 @@ def _contend(
 
 
 def main() -> None:
-    parser = _race.parser(__doc__, default_model="tiny")
+    parser = racing.parser(__doc__, default_model="tiny")
     parser.add_argument("--samples", type=int, default=64, help="dialogues in a batch")
     parser.add_argument("--batches", type=int, default=8)
     parser.add_argument("--median", type=int, default=256, help="tokens in a turn")
     flags = parser.parse_args()
-    results = _race.race(
+    results = racing.race(
         {name: functools.partial(_contend, **mode) for name, mode in _MODES.items()}, flags
     )
     steps = {name: result.counts["decode_steps"] for name, result in results.items()}
@@ -100,7 +100,7 @@ def main() -> None:
         if "synchronous" in steps
         else {}
     )
-    _race.report(results, "ours, tail carried", times_fewer_decode_steps=fewer)
+    racing.report(results, "ours, tail carried", times_fewer_decode_steps=fewer)
 
 
 if __name__ == "__main__":

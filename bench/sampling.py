@@ -18,7 +18,7 @@ import numpy as np
 import torch
 import transformers
 
-from bench import _race
+from bench import racing
 from model.decoder import cache_values_per_token
 from sampler import Sampler, SamplerSettings
 
@@ -29,21 +29,21 @@ def _work(flags: argparse.Namespace) -> tuple[list[list[int]], list[int]]:
     prompts = ids.repeat(flags.group_size, axis=0).tolist()
     if flags.fixed:
         return prompts, [flags.median] * len(prompts)
-    return prompts, _race.lognormal_lengths(len(prompts), flags.median, cap=4 * flags.median)
+    return prompts, racing.lognormal_lengths(len(prompts), flags.median, cap=4 * flags.median)
 
 
-def _ours(clock: _race.Clock, flags: argparse.Namespace) -> None:
+def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
     prompts, lengths = _work(flags)
     longest, batch = flags.context + max(lengths), min(256, len(prompts))
     settings = SamplerSettings(cache_tokens=flags.cache_tokens)
     engine = Sampler(
-        _race.load(flags),
+        racing.load(flags),
         settings,
         stop_ids=[],
         max_length=longest,
         max_batch=batch,
-        dtype=_race.DTYPE,
-        device=_race.DEVICE,
+        dtype=racing.DTYPE,
+        device=racing.DEVICE,
     )
     while clock.start():
         engine._pages.forget()  # or this lap would find the last one's prompts in the cache
@@ -68,10 +68,10 @@ def _generation(lengths: list[int]) -> Any:
     )
 
 
-def _generate(clock: _race.Clock, flags: argparse.Namespace) -> None:
+def _generate(clock: racing.Clock, flags: argparse.Namespace) -> None:
     """One batch, which runs until its longest reply ends: a sampler cannot know lengths ahead."""
-    (prompts, lengths), lm = _work(flags), _race.load(flags)
-    ids = torch.tensor(prompts, device=_race.DEVICE)
+    (prompts, lengths), lm = _work(flags), racing.load(flags)
+    ids = torch.tensor(prompts, device=racing.DEVICE)
     while clock.start():
         out = lm.generate(
             ids, attention_mask=torch.ones_like(ids), generation_config=_generation(lengths)
@@ -79,10 +79,10 @@ def _generate(clock: _race.Clock, flags: argparse.Namespace) -> None:
         clock.stop(tokens=sum(min(length, out.shape[1] - flags.context) for length in lengths))
 
 
-def _generate_batch(clock: _race.Clock, flags: argparse.Namespace) -> None:
+def _generate_batch(clock: racing.Clock, flags: argparse.Namespace) -> None:
     """The manager behind `generate_batch`, which alone takes a length for each request."""
-    (prompts, lengths), lm = _work(flags), _race.load(flags)
-    page = 256 if _race.DEVICE == "cuda" else 32
+    (prompts, lengths), lm = _work(flags), racing.load(flags)
+    page = 256 if racing.DEVICE == "cuda" else 32
     blocks = sum(-(-(flags.context + length) // page) + 1 for length in lengths)
     batching = transformers.ContinuousBatchingConfig(
         page_size=page, num_blocks=blocks, max_batch_tokens=flags.peer_batch_tokens
@@ -100,10 +100,10 @@ def _generate_batch(clock: _race.Clock, flags: argparse.Namespace) -> None:
 
 def _step_floors(flags: argparse.Namespace) -> list[float]:
     """Each decode step must read the weights and the live caches, and do its arithmetic."""
-    lengths, config = np.array(_work(flags)[1]), _race.config(flags.model)
-    weights = _race.parameters(flags.model)
-    rate, bandwidth = _race.matrix_rate(flags.cpu_seconds), _race.bandwidth(flags.cpu_seconds)
-    size, state_bytes = _race.DTYPE.itemsize, 0
+    lengths, config = np.array(_work(flags)[1]), racing.config(flags.model)
+    weights = racing.parameters(flags.model)
+    rate, bandwidth = racing.matrix_rate(flags.cpu_seconds), racing.bandwidth(flags.cpu_seconds)
+    size, state_bytes = racing.DTYPE.itemsize, 0
     if layers := (getattr(config, "layer_types", None) or []).count("linear_attention"):
         values = config.linear_key_head_dim * config.linear_value_head_dim
         state_bytes = 2 * 4 * layers * config.linear_num_value_heads * values  # in and out
@@ -117,7 +117,7 @@ def _step_floors(flags: argparse.Namespace) -> list[float]:
 
 
 def main() -> None:
-    parser = _race.parser(__doc__)
+    parser = racing.parser(__doc__)
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--group-size", type=int, default=8)
     parser.add_argument("--context", type=int, default=40, help="tokens in a prompt")
@@ -125,15 +125,15 @@ def main() -> None:
     parser.add_argument("--cache-tokens", type=int, help="ours; by default the sampler's choice")
     parser.add_argument("--fixed", action="store_true", help="every reply has the median's length")
     parser.add_argument(
-        "--peer-batch-tokens", type=int, default=8192 if _race.DEVICE == "cuda" else 256
+        "--peer-batch-tokens", type=int, default=8192 if racing.DEVICE == "cuda" else 256
     )
     flags = parser.parse_args()
-    results = _race.race(
+    results = racing.race(
         {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch}, flags
     )
     floors = _step_floors(flags)
     share = 1000 * float(np.mean(floors)) / max(results["ours"].counts["step_ms"], 1e-9)
-    _race.report(results, "ours", sum(floors), decode_share_of_floor=share)
+    racing.report(results, "ours", sum(floors), decode_share_of_floor=share)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import transformers
 
 import model
 import sampler
-from bench import _race
+from bench import racing
 from grpo import GRPO, GRPOSettings, Turn
 from model import toy
 from model.chat import Chat
@@ -39,13 +39,13 @@ def _questions(flags: argparse.Namespace) -> list[str]:
 
 def _chat(flags: argparse.Namespace) -> Chat:
     is_random = flags.random or flags.model == "tiny"
-    return Chat(toy._tokenizer(), 8192) if is_random else model.load_chat(flags.model)
+    return Chat(toy.new_tokenizer(), 8192) if is_random else model.load_chat(flags.model)
 
 
-def _ours(clock: _race.Clock, flags: argparse.Namespace) -> None:
-    dtype, chat = str(_race.DTYPE).removeprefix("torch."), _chat(flags)
+def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
+    dtype, chat = str(racing.DTYPE).removeprefix("torch."), _chat(flags)
     compute = model.Compute(dtype=dtype, gradient_checkpointing="off", lora_rank=flags.lora_rank)
-    policy, rng = model.Model(_race.load(flags), compute), random.Random(0)
+    policy, rng = model.Model(racing.load(flags), compute), random.Random(0)
     chat.vocab_size = policy.lm.config.vocab_size
     settings, count = (
         sampler.SamplerSettings(max_new_tokens=flags.tokens),
@@ -65,7 +65,7 @@ def _ours(clock: _race.Clock, flags: argparse.Namespace) -> None:
 
 
 def _trl(
-    clock: _race.Clock, flags: argparse.Namespace, weights: torch.dtype, **options: Any
+    clock: racing.Clock, flags: argparse.Namespace, weights: torch.dtype, **options: Any
 ) -> None:
     import datasets
     import peft
@@ -85,11 +85,11 @@ def _trl(
             clock.stop(tokens=tokens[-1])
 
     count = flags.prompts * _GROUP_SIZE
-    batch = count if _race.DEVICE == "cuda" else _GROUP_SIZE  # a CPU likes small batches
+    batch = count if racing.DEVICE == "cuda" else _GROUP_SIZE  # a CPU likes small batches
     config = trl.GRPOConfig(
         tempfile.gettempdir(),
-        use_cpu=_race.DEVICE == "cpu",
-        bf16=_race.DTYPE is torch.bfloat16,
+        use_cpu=racing.DEVICE == "cpu",
+        bf16=racing.DTYPE is torch.bfloat16,
         gradient_checkpointing=False,
         per_device_train_batch_size=batch,
         gradient_accumulation_steps=count // batch,
@@ -107,7 +107,7 @@ def _trl(
     rows = [{"prompt": [{"role": "user", "content": text}]} for text in _questions(flags)]
     adapters = peft.LoraConfig(r=flags.lora_rank, lora_alpha=32, target_modules="all-linear")
     trl.GRPOTrainer(
-        _race.load(flags, weights),
+        racing.load(flags, weights),
         reward,
         config,
         datasets.Dataset.from_list(rows),
@@ -122,23 +122,23 @@ def _rewards(replies: list[Any]) -> list[float]:
 
 
 def main() -> None:
-    parser = _race.parser(__doc__)
+    parser = racing.parser(__doc__)
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--lora-rank", type=int, default=0)
     flags = parser.parse_args()
     contenders: dict[str, Any] = {"ours": _ours}
     for name, weights in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-        if weights in (torch.float32, _race.DTYPE):
+        if weights in (torch.float32, racing.DTYPE):
             contenders[f"TRL, {name} weights"] = functools.partial(_trl, weights=weights)
-    results = _race.race(contenders, flags)
+    results = racing.race(contenders, flags)
     counts = [result.counts["tokens"] for result in results.values()]
     if max(counts) > 1.1 * min(counts):
         print("warning: the token counts differ by more than 10%, so the times do not compare.")
     # Two operations a weight to sample a token, and six to train on it: four if it is frozen.
-    operations = (6 if flags.lora_rank else 8) * _race.parameters(flags.model)
-    floor = operations * results["ours"].counts["tokens"] / _race.matrix_rate(flags.cpu_seconds)
-    _race.report(results, "ours", floor)
+    operations = (6 if flags.lora_rank else 8) * racing.parameters(flags.model)
+    floor = operations * results["ours"].counts["tokens"] / racing.matrix_rate(flags.cpu_seconds)
+    racing.report(results, "ours", floor)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,12 @@
-"""Examples and grading: a file for each task, the readers of users' files, and the graders."""
+"""Examples and grading: tasks/ has a file for each task, files/ reads, and grading/ grades."""
 
-from pathlib import Path
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
-__path__.append(str(Path(__file__).parent.parent / "_moved" / "data"))
+
+def __getattr__(name: str) -> Any:
+    """`from data import multiply` gives any task by its name, and loads no other."""
+    if not find_spec(f"{__name__}.tasks.{name}"):
+        raise AttributeError(name)
+    return import_module(f"{__name__}.tasks.{name}")

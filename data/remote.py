@@ -10,8 +10,8 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from _cli import UserError, check_url, import_extra
-from data.task import split_reasoning
+from cli import UserError, check_url, import_extra
+from data.reply import split_reasoning
 
 _GRADING = """\
 Grade a response against the reference answer. The response is correct if its final answer means \

@@ -5,7 +5,6 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 _checkout = Path(__file__).resolve().parent.parent
-__path__.append(str(_checkout / "_moved" / "kernels"))
 
 # In a checkout this folder hides the `kernels` package that transformers imports. So it takes that
 # package in: both then work under the one name, whichever is imported first.

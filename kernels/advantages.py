@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from kernels._triton import jit, power_of_two, tl, use_triton
+from kernels.backend import jit, power_of_two, tl, use_triton
 
 
 def group_advantages(

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels._triton import jit, power_of_two, tl, use_triton
+from kernels.backend import jit, power_of_two, tl, use_triton
 
 _PROGRAMS_WANTED, _MOST_SPLITS = 512, 16
 _TILE_BYTES = 16384  # of keys at a time: pipelined, keys and values must fit in shared memory

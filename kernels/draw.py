@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kernels._triton import jit, power_of_two, tl, use_triton
+from kernels.backend import jit, power_of_two, tl, use_triton
 
 _GPU_SLICE, _CPU_SLICE = 2048, 128
 
@@ -40,7 +40,7 @@ def draw(
     return tokens, log_sum
 
 
-def _draw_among_top(
+def draw_among_top(
     logits: Tensor, noise: Tensor, temperature: float, top_k: int, top_p: float
 ) -> Tensor:
     """A draw among the `top_k` likeliest tokens (0: all) that hold `top_p` of their probability."""

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from kernels.logprob import token_logprobs
-from model import _cpu_training, _delta_net, _frozen, _lora, _packing, _placing, _ranks, _saving
-from model._compute import Compute
-from model._loading import TOYS, load_chat, load_config, load_pretrained
-from model._recompute import Recompute
+from model import cpu_training, delta_net, freezing, lora, packing, placing, ranks, saving
 from model.chat import Chat
-from model.decoder import _check_triton
+from model.compute import Compute
+from model.decoder import check_triton
+from model.loading import TOYS, load_chat, load_config, load_pretrained
+from model.recompute import Recompute
 
 __all__ = [
     "TOYS", "Compute", "Model", "Optimizer", "load", "load_chat", "load_config", "load_pretrained",
@@ -50,8 +50,8 @@ def load(
     """
     if not frozen and not compute.lora_rank:
         return Model(load_pretrained(name), compute, precise=precise)
-    shared = _placing.frozen_copy(name, compute, sharded)
-    model = Model(_frozen.another(shared), compute, frozen=frozen, precise=precise)
+    shared = placing.frozen_copy(name, compute, sharded)
+    model = Model(freezing.another(shared), compute, frozen=frozen, precise=precise)
     model._keeps_alive = (shared,)
     return model
 
@@ -65,26 +65,26 @@ class Model(nn.Module):
         self, lm: Any, compute: Compute, *, frozen: bool = False, precise: bool = False
     ) -> None:
         super().__init__()
-        _ranks.start(compute.device)
+        ranks.start(compute.device)
         # cuDNN's attention builds a plan for each new shape, and nearly every batch here has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.lm, self.compute = lm.eval(), compute  # dropout would part trainer from sampler
         self.device = torch.device(compute.device)
         self.dtype = self._products = torch.float32 if precise else getattr(torch, compute.dtype)
-        _check_triton(self.device, not compute.no_triton)
-        _delta_net.speed_up(lm)
-        self._packs = _packing.install(lm)
+        check_triton(self.device, not compute.no_triton)
+        delta_net.speed_up(lm)
+        self._packs = packing.install(lm)
         if frozen or compute.lora_rank:
-            if not _frozen.is_frozen(lm):
-                _placing.freeze(lm, compute)
-            _frozen.widen_on_use(lm)
-            self._products = _frozen.product_dtype(self.dtype, self.device)
-        elif self._packs and compute.device == "cpu" and _ranks.count() == 1:
-            _cpu_training.speed_up(lm)
+            if not freezing.is_frozen(lm):
+                placing.freeze(lm, compute)
+            freezing.widen_on_use(lm)
+            self._products = freezing.product_dtype(self.dtype, self.device)
+        elif self._packs and compute.device == "cpu" and ranks.count() == 1:
+            cpu_training.speed_up(lm)
         if compute.lora_rank and not frozen:
-            _lora.attach(lm, compute.lora_rank, self.device)
+            lora.attach(lm, compute.lora_rank, self.device)
         self._recompute = Recompute(lm, compute.gradient_checkpointing)
-        _placing.place(self)
+        placing.place(self)
 
     def weights(self) -> dict[str, Tensor]:
         """What a checkpoint must hold of this model: with --lora-rank, its adapters or nothing."""
@@ -100,8 +100,8 @@ class Model(nn.Module):
         """
         budget = self.compute.batch_tokens or 1
         if self._packs and prompts is not None:
-            return _packing.micro_batches(lengths, prompts, budget)
-        return _ranks.micro_batches(lengths, budget)
+            return packing.micro_batches(lengths, prompts, budget)
+        return ranks.micro_batches(lengths, budget)
 
     def logprobs(self, rows: _Rows, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of every completion token of (prompt, completion) rows, joined."""
@@ -120,17 +120,17 @@ class Model(nn.Module):
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of a micro-batch's part of a loss that is normalised over all ranks."""
-        (loss * _ranks.count()).backward()  # ranks average, where we need their sum
+        (loss * ranks.count()).backward()  # ranks average, where we need their sum
 
     def save(self, folder: Path, chat: Chat) -> None:
         """Write a Hugging Face folder in --save-dtype, with any adapters merged in."""
-        _saving.save(self.lm, chat, folder, getattr(torch, self.compute.save_dtype))
+        saving.save(self.lm, chat, folder, getattr(torch, self.compute.save_dtype))
 
     def export(self, folder: Path, chat: Chat, name: str = "model") -> None:
         """Write the folder `name` in this one and, if there are adapters, `adapter/`."""
         self.save(folder / name, chat)
-        if self.compute.lora_rank and self.weights() and _ranks.rank() == 0:
-            _lora.save(self.lm, folder / "adapter")
+        if self.compute.lora_rank and self.weights() and ranks.rank() == 0:
+            lora.save(self.lm, folder / "adapter")
 
     def _logprobs(
         self, inputs: dict[str, Any], read: Tensor, targets: Tensor, temperature: float
@@ -153,7 +153,7 @@ class Model(nn.Module):
         """For (prompt, rest) rows: transformers' inputs, and the places that predict what follows
         each prompt. With no rows there is a dummy, as this rank must take part in collectives."""
         whole = [[*prompt, *rest] for prompt, rest in rows] or [[0]]
-        inputs, places = (_packing.packed if self._packs else _packing.padded)(whole, self.device)
+        inputs, places = (packing.packed if self._packs else packing.padded)(whole, self.device)
         read = [row[len(prompt) - 1 :] for (prompt, _), row in zip(rows, places, strict=False)]
         self._recompute.plan(self.lm, inputs["input_ids"].numel(), self._products, self.device)
         joined = np.concatenate([np.zeros(0, np.int64), *read])
@@ -184,14 +184,14 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Apply and clear the gradient; return its norm. All ranks skip one that is not finite."""
         # FSDP has averaged the gradients of what it shards. Adapters are whole on every rank.
-        _ranks.average_gradients([p for p in self._parameters.values() if type(p) is not DTensor])
+        ranks.average_gradients([p for p in self._parameters.values() if type(p) is not DTensor])
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), 1.0)
         norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
         if norm.isfinite():
             self._adam.param_groups[0]["lr"] = lr
             self._adam.step()
         else:
-            _ranks.say("warning: the gradient is not finite, so this update is skipped.")
+            ranks.say("warning: the gradient is not finite, so this update is skipped.")
         self._adam.zero_grad()
         return norm.item()
 

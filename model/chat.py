@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import cycle, groupby
 from typing import Any
 
-from data.task import MISTRAL, REASONING_MARKERS, THINK, Markers, with_think_tags
+from data.reply import MISTRAL, REASONING_MARKERS, THINK, Markers, with_think_tags
 
 # For models that come with no chat template.
 _PLAIN_TEMPLATE = (

@@ -1,7 +1,7 @@
 """The sampler's forward pass for Llama, Qwen2, Qwen3 and Qwen3.5, assembled from the kernels.
 
-It reads the weights as `_weights.py` holds them, with projections of one input joined into one
-matrix. Other architectures go through `_any_decoder.py`.
+It reads the weights as `weights.py` holds them, with projections of one input joined into one
+matrix. Other architectures go through `any_decoder.py`.
 """
 
 import subprocess
@@ -13,16 +13,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from _cli import UserError
-from kernels import _triton
-from kernels._convolution import convolve_and_gate
-from kernels._gate import silu_gate
-from kernels._norm import add_and_norm
+from cli import UserError
+from kernels import backend
 from kernels.attention import paged_attention
+from kernels.convolution import convolve_and_gate
 from kernels.delta import gated_delta
+from kernels.gate import silu_gate
+from kernels.norm import add_and_norm
 from kernels.rope import rotate_and_cache
-from model._pages import BLOCK_SIZE
-from model._weights import Weights
+from model.pages import BLOCK_SIZE
+from model.weights import Weights
 
 _FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 _JOINED = {
@@ -34,7 +34,7 @@ _JOINED = {
 _PREFILL_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def _unsupported(config: Any) -> str | None:
+def unsupported(config: Any) -> str | None:
     """Whatever this forward pass would compute wrongly."""
     if config.model_type not in _FAMILIES:
         return f"the {config.model_type} architecture"
@@ -45,19 +45,10 @@ def _unsupported(config: Any) -> str | None:
     return None if config.hidden_act == "silu" else f"the {config.hidden_act} activation"
 
 
-def check_architecture(config: Any) -> None:
-    """Refuse, by name, a model that `Decoder` does not implement."""
-    if reason := _unsupported(config):
-        raise UserError(
-            f"{config.name_or_path} uses {reason}, which this decoder does not implement. "
-            "`sampler.Sampler` takes any causal language model."
-        )
-
-
-def _check_triton(device: torch.device, triton: bool) -> None:
+def check_triton(device: torch.device, triton: bool) -> None:
     """Triton builds its launcher with the machine's C compiler, when it is first used."""
     try:
-        _triton.start(device, triton)
+        backend.start(device, triton)
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         raise UserError(
             f"Triton cannot start: {str(error).splitlines()[0][:200]}\nInstall a C compiler and "
@@ -112,8 +103,7 @@ class Decoder:
         blocks: int,
         triton: bool,
     ) -> None:
-        check_architecture(lm.config)
-        _check_triton(device, triton)
+        check_triton(device, triton)
         self.config = config = lm.config
         self.triton, self.is_qwen3_5 = triton, config.model_type == "qwen3_5_text"
         self.weights = Weights(lm, dtype, device, _JOINED, may_pack=True)

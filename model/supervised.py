@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from model import Model, Optimizer, _ranks
+from model import Model, Optimizer, ranks
 from model.chat import Chat
 
 _Rows = Sequence[tuple[list[int], list[int]]]  # (prompt, completion)
@@ -44,7 +44,7 @@ def _loss(model: Model, rows: _Rows) -> float:
         if torch.is_grad_enabled():
             model.backward(loss)
         total += loss.detach()
-    return _ranks.total(total).item()
+    return ranks.total(total).item()
 
 
 def answer_only(chat: Chat, answer: str, tagged: bool = True) -> str:

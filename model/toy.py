@@ -22,15 +22,15 @@ from torch import Tensor
 from tqdm import trange
 
 import model
-from data import multiply
 from data.task import JUDGE_PROMPT
-from model import _ranks, _toy_corpus
+from data.tasks import multiply
+from model import ranks, toy_corpus
 from model.chat import Chat
 
 _VERSION = 1  # raise it with any change to a recipe, so that a stale cache is not used
 _STEPS, _BATCH, _LAYERS, _LR = 1700, 48, 2, 5e-3
 _LARGE_STEPS, _LARGE_BATCH, _LARGE_LAYERS = 1000, 128, 3
-_CONTEXT = 512
+CONTEXT = 512
 # Like Qwen's templates, it drops the reasoning of earlier turns.
 _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>"
@@ -44,20 +44,20 @@ def folder(name: str = "toy") -> Path:
     """The cached model. If it is not there yet, rank 0 trains it while the others wait."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ral-recrit"
     path = cache / f"{name}-v{_VERSION}"
-    if _ranks.rank() == 0 and not path.exists():
-        with _creating(path) as new, _ranks.alone():
+    if ranks.rank() == 0 and not path.exists():
+        with creating(path) as new, ranks.alone():
             small = None if name == "toy" else folder()
-            _ranks.say(f"Training {name}, once, for a few minutes. It is kept in {path}.")
+            ranks.say(f"Training {name}, once, for a few minutes. It is kept in {path}.")
             if small:
                 _read_products(small, new, _LARGE_STEPS)
             else:
                 _warm_start(new, _STEPS)
-    _ranks.barrier()
+    ranks.barrier()
     return path
 
 
 @contextlib.contextmanager
-def _creating(path: Path) -> Iterator[Path]:
+def creating(path: Path) -> Iterator[Path]:
     """A folder to fill, which takes the name `path` only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -68,30 +68,30 @@ def _creating(path: Path) -> Iterator[Path]:
 
 
 def _warm_start(path: Path, steps: int) -> None:
-    chat, rng = Chat(_tokenizer(), _CONTEXT), random.Random(0)
-    pairs = multiply._split_pairs(2).train
+    chat, rng = Chat(new_tokenizer(), CONTEXT), random.Random(0)
+    pairs = multiply.split_pairs(2).train
 
     def batch() -> list[list[str]]:
-        return [_toy_corpus.transcript(*rng.choice(pairs), rng) for _ in range(_BATCH)]
+        return [toy_corpus.transcript(*rng.choice(pairs), rng) for _ in range(_BATCH)]
 
-    _train(_untrained(chat), chat, batch, steps).save(path, chat)
+    train(untrained(chat), chat, batch, steps).save(path, chat)
 
 
 def _read_products(small: Path, path: Path, steps: int) -> None:
     chat, rng = model.load_chat(str(small), think=False), random.Random(0)
-    lm, pairs = _untrained(chat, _LARGE_LAYERS), multiply._split_pairs(2).train
+    lm, pairs = untrained(chat, _LARGE_LAYERS), multiply.split_pairs(2).train
     for layer in lm.model.layers:  # a new layer starts by adding nothing
         torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
         torch.nn.init.zeros_(layer.mlp.down_proj.weight)
     lm.load_state_dict(model.load_pretrained(str(small)).state_dict(), strict=False)
 
     def batch() -> list[list[str]]:
-        return [_toy_corpus.correct_product(*pair) for pair in rng.sample(pairs, _LARGE_BATCH)]
+        return [toy_corpus.correct_product(*pair) for pair in rng.sample(pairs, _LARGE_BATCH)]
 
-    _train(lm, chat, batch, steps).save(path, chat)
+    train(lm, chat, batch, steps).save(path, chat)
 
 
-def _train(lm: Any, chat: Chat, batch: Callable[[], list[list[str]]], steps: int) -> model.Model:
+def train(lm: Any, chat: Chat, batch: Callable[[], list[list[str]]], steps: int) -> model.Model:
     """Always on the CPU, and to the same weights on any number of its cores."""
     compute = model.Compute(
         device="cpu", dtype="float32", batch_tokens=640, gradient_checkpointing="off"
@@ -118,23 +118,23 @@ def _train(lm: Any, chat: Chat, batch: Callable[[], list[list[str]]], steps: int
 def _workers() -> Iterator[ThreadPoolExecutor]:
     """A thread for each micro-batch, in place of PyTorch's: these meet only once a step."""
     before = torch.get_num_threads()
-    _use_one_thread()
+    use_one_thread()
     try:
-        with ThreadPoolExecutor(os.cpu_count(), initializer=_use_one_thread) as workers:
+        with ThreadPoolExecutor(os.cpu_count(), initializer=use_one_thread) as workers:
             yield workers
     finally:
         torch.set_num_threads(before)
 
 
-def _use_one_thread() -> None:
+def use_one_thread() -> None:
     """PyTorch's threads wait for each other after every operation. The toy's are so small that,
     if another program holds a core, the waiting takes many times as long as the work."""
     torch.set_num_threads(1)
 
 
-def _shape(name: str) -> Any:
+def shape(name: str) -> Any:
     """The shape of a toy, with no need to train it."""
-    return _config(Chat(_tokenizer(), _CONTEXT), _LAYERS if name == "toy" else _LARGE_LAYERS)
+    return _config(Chat(new_tokenizer(), CONTEXT), _LAYERS if name == "toy" else _LARGE_LAYERS)
 
 
 def _config(chat: Chat, layers: int) -> Any:
@@ -147,22 +147,22 @@ def _config(chat: Chat, layers: int) -> Any:
         num_key_value_heads=2,
         head_dim=32,
         initializer_range=0.06,
-        max_position_embeddings=_CONTEXT,
+        max_position_embeddings=CONTEXT,
         eos_token_id=chat.tokenizer.eos_token_id,
         dtype=torch.float32,
     )
 
 
-def _untrained(chat: Chat, layers: int = _LAYERS) -> Any:
+def untrained(chat: Chat, layers: int = _LAYERS) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return transformers.Qwen3ForCausalLM(_config(chat, layers))
 
 
-def _tokenizer(phrases: set[str] | None = None) -> Any:
+def new_tokenizer(phrases: set[str] | None = None) -> Any:
     """Bytes, so that any text encodes, plus a token for each phrase and for the judge's prompt."""
     judging = JUDGE_PROMPT.format(question='"\0"', answer='"\0"').split("\0")
-    pieces = sorted({*(phrases or _toy_corpus.phrases()), *judging}, key=lambda p: (-len(p), p))
+    pieces = sorted({*(phrases or toy_corpus.phrases()), *judging}, key=lambda p: (-len(p), p))
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spelled = [as_bytes.pre_tokenize_str(piece)[0][0] for piece in pieces]
     vocabulary = dict.fromkeys(sorted(as_bytes.alphabet()) + spelled)

@@ -26,7 +26,7 @@ def no_pictures(request):
     """Drawing takes longer than a tiny run, so only test_plot.py does it."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.name != "test_plot.py":
-            patch.setattr("_run.report._picture", lambda _: "")
+            patch.setattr("run.report._picture", lambda _: "")
         yield
 
 
@@ -34,12 +34,12 @@ def no_pictures(request):
 def through_triton(monkeypatch):
     """Send CPU tensors to the Triton kernels, in the interpreter. CUDA tensors go there anyway."""
     triton = pytest.importorskip("triton")
-    from kernels import _triton
+    from kernels import backend
 
     if not torch.cuda.is_available():
         if triton.__version__.startswith("3.6") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
             pytest.skip("Triton 3.6's interpreter needs a NumPy below 2.4")
-        monkeypatch.setattr(_triton, "DEVICES", {"cpu"})
+        monkeypatch.setattr(backend, "DEVICES", {"cpu"})
 
 
 @pytest.fixture(scope="session")
@@ -48,16 +48,16 @@ def small_model(tmp_path_factory):
     from helpers import random_lm
 
     import model
-    from data import multiply
-    from model import _toy_corpus, supervised, toy
+    from data.tasks import multiply
+    from model import supervised, toy, toy_corpus
     from model.chat import Chat
 
-    chat = Chat(toy._tokenizer(), context=512)
+    chat = Chat(toy.new_tokenizer(), context=512)
     lm = random_lm("qwen3", vocab_size=chat.vocab_size, initializer_range=0.05)
     learner = model.Model(lm, model.Compute(device="cpu", batch_tokens=4096))
-    optimizer, rng, pairs = model.Optimizer(learner), random.Random(0), multiply._split_pairs(1)[0]
+    optimizer, rng, pairs = model.Optimizer(learner), random.Random(0), multiply.split_pairs(1)[0]
     for _ in range(150):
-        transcripts = [_toy_corpus.transcript(*rng.choice(pairs), rng) for _ in range(16)]
+        transcripts = [toy_corpus.transcript(*rng.choice(pairs), rng) for _ in range(16)]
         supervised.update(learner, optimizer, chat, transcripts, lr=1e-2)
     folder = tmp_path_factory.mktemp("small_model")
     learner.save(folder, chat)

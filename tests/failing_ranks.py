@@ -10,11 +10,11 @@ import pytest
 from run_folders import quick
 
 import recrit
-from _cli import UserError
-from _run import checkpoint, folder, plot, stopping
-from _run.run import Run
+from cli import UserError
 from grpo import GRPO
-from model import _ranks
+from model import ranks
+from run import checkpoint, folder, plot, stopping
+from run.run import Run
 from sampler import Sampler
 
 
@@ -36,7 +36,7 @@ def run_failing(out, owner, method, error):
 
 def main(root):
     plot.draw = lambda *_: None
-    is_second, out = _ranks.rank() == 1, root / "one in a rollout"
+    is_second, out = ranks.rank() == 1, root / "one in a rollout"
     with pytest.raises(KeyError if is_second else UserError, match="outage"):
         run_failing(out, Sampler, "step", is_second and (lambda: KeyError("outage")))
     assert checkpoint.last_step(out / "checkpoints") == 1

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor
 
 import model
 import recrit
-from _run import report
 from grpo import GRPO, GRPOSettings, Turn
 from judge import Judge, JudgeSettings, Pair, _load
-from model import _ranks
+from model import ranks
 from model.chat import Chat
+from run import report
 
 
 def placed(lm, **compute):
@@ -71,25 +71,25 @@ def adapters_after_two_steps():
 def mixture_results(out):
     """The paper's largest judge in small: adapters and their average over one sharded copy."""
     chat, source = Chat(qwen_tokenizer("qwen3"), 512, think=False), str(out / "mixture")
-    if _ranks.rank() == 0:
+    if ranks.rank() == 0:
         experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
         config = transformers.Qwen3MoeConfig(**TINY | experts | {"vocab_size": chat.vocab_size})
         torch.manual_seed(0)
         transformers.Qwen3MoeForCausalLM(config).bfloat16().save_pretrained(source)
-    _ranks.barrier()
+    ranks.barrier()
     compute = model.Compute(dtype="bfloat16", lora_rank=2, gradient_checkpointing="on")
     learner, average = (model.load(source, compute, sharded=True, precise=True) for _ in range(2))
     judge = Judge(learner, chat, JudgeSettings(judge_lr=1e-3, judge_decay=0.5), average=average)
     pairs = [Pair("6*7?", "41", "42"), Pair("2*2?", "five", "4")]
     judge._optimizer._adam.param_groups[0]["eps"] = 1.0
     rewards = [judge.step(pairs, random.Random(0))[0] for _ in range(2)]
-    if _ranks.count() > 1:
+    if ranks.count() > 1:
         one, other = (m.lm.model.layers[0].self_attn.q_proj.weight for m in (learner, average))
         assert one.to_local().data_ptr() == other.to_local().data_ptr()
         experts = learner.lm.model.layers[0].mlp.experts.gate_up_proj.to_local()
         assert len(experts) <= 2 and experts.dtype == torch.bfloat16
     judge.save(out / "judge")
-    _ranks.barrier()
+    ranks.barrier()
     return {
         "mixture": whole(w for name, w in average.weights().items() if "lora_B" in name),
         "mixture's rewards": torch.tensor(rewards),
@@ -140,7 +140,7 @@ def encoder_results(source, out):
     judge._backward(pairs)
     gradient = whole(weight.grad for weight in judge.model.weights().values())
     judge.save(out / "encoder")
-    _ranks.barrier()
+    ranks.barrier()
     return {
         "encoder": gradient,
         "encoder's rewards": torch.tensor(rewards),
@@ -162,7 +162,7 @@ def likelihood_gradient():
 def change_after_nan_on_one_rank():
     learner = placed(random_lm("qwen3"))
     optimizer, before = model.Optimizer(learner), whole(learner.parameters())
-    factor = math.nan if _ranks.rank() == _ranks.count() - 1 else 1.0
+    factor = math.nan if ranks.rank() == ranks.count() - 1 else 1.0
     learner.backward(factor * learner.logprobs([([1], [2])])[0].sum())
     optimizer.step(lr=1.0)
     return whole(learner.parameters()) - before
@@ -188,12 +188,12 @@ def one_rank(rank, world, out, encoder, flags):
         | mixture_results(out)
         | encoder_results(encoder, out)
     )
-    if _ranks.rank() == 0:
+    if ranks.rank() == 0:
         save_file(results, out / "results.safetensors")
     recrit.main([*flags, "--out", str(out / "run")])
-    if _ranks.count() == 2:
+    if ranks.count() == 2:
         recrit.main([*flags, "--lora-rank", "2", "--out", str(out / "adapted")])
-    _ranks.barrier()
+    ranks.barrier()
 
 
 def main(out, encoder, flags):
@@ -201,13 +201,13 @@ def main(out, encoder, flags):
     report._picture = lambda _: ""
     for name in ("Llama", "Qwen3", "Qwen3Moe", "Qwen3_5Text", "Bert"):
         getattr(transformers, f"{name}Model")  # imported once, here
-    for ranks in (1, 2, 8):
+    for count in (1, 2, 8):
         with socket.create_server(("127.0.0.1", 0)) as free:
             world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        world |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
-        (folder := out / str(ranks)).mkdir()
+        world |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        (folder := out / str(count)).mkdir()
         arguments = world, folder, encoder, flags
-        torch.multiprocessing.start_processes(one_rank, arguments, ranks, start_method="fork")
+        torch.multiprocessing.start_processes(one_rank, arguments, count, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -7,14 +7,15 @@ import sys
 import pytest
 from helpers import qwen_tokenizer
 
-from _cli import UserError
-from _run import tasks
-from _run.run import RunSettings
-from data import _plugins, custom, questions
-from data._task_settings import TaskSettings
-from data.readers import DataSettings
+from cli import UserError
+from data.files import plugins, questions
+from data.files.reading import DataSettings
+from data.settings import TaskSettings
 from data.task import Example
+from data.tasks import custom
 from model.chat import Chat
+from run import tasks
+from run.run import RunSettings
 
 CONTEXT = (("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"))
 TURNS = (*CONTEXT, ("user", "2 + 2?"), ("assistant", "4"))
@@ -180,13 +181,13 @@ def test_a_users_function_loads_beside_its_helpers_and_its_faults_name_the_line(
     (tmp_path / "reward_helper.py").write_text("SCALE = 6")
     path = tmp_path / "mine.py"
     path.write_text("from reward_helper import SCALE\ndef reward(x):\n    return SCALE / x\n")
-    reward = _plugins.load("--reward-fn", str(path), "reward")
+    reward = plugins.load("--reward-fn", str(path), "reward")
     assert reward(2) == 3
     with pytest.raises(UserError, match=r"--reward-fn .*ZeroDivisionError.*line 3.*reward\(0\)"):
         reward(0)
     with pytest.raises(UserError, match="no function other"):
-        _plugins.load("--reward-fn", f"{path}:other", "reward")
+        plugins.load("--reward-fn", f"{path}:other", "reward")
     for source, fault in [("def (", "SyntaxError"), ("raise SystemExit", "SystemExit")]:
         path.write_text(source)
         with pytest.raises(UserError, match=f"failed to load: {fault}"):
-            _plugins.load("--reward-fn", str(path), "reward")
+            plugins.load("--reward-fn", str(path), "reward")

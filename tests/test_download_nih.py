@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from _cli import UserError
-from _tools import download_nih
-from data import nih
-from data._task_settings import TaskSettings
-from data.readers import DataSettings
+from cli import UserError
+from data.files.reading import DataSettings
+from data.settings import TaskSettings
+from data.tasks import nih
+from tools import download_nih
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import torch
 import transformers
 
 import judge
-from _cli import UserError
+from cli import UserError
 from judge import JudgeSettings, Pair
 from model import Compute
-from model._encoder import Encoder, is_encoder
+from model.encoder import Encoder, is_encoder
 
 REFERENCES = ["a cat sat", "the dog ran far", "we sang all day long", "it fell"]
 

@@ -8,8 +8,8 @@ from run_folders import FORMAT_1, contents, quick  # noqa: F401
 from safetensors.torch import load_file
 
 import recrit
-from _cli import UserError
-from _tools import export
+from cli import UserError
+from tools import export
 
 
 @pytest.mark.parametrize(("script", "prefix"), [("ral", "generator/"), ("recrit", "")])

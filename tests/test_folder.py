@@ -13,11 +13,11 @@ import torch
 from helpers import lines
 from run_folders import TINY, contents
 
-import _cli
+import cli
 import ral
-from _cli import UserError
-from _run import config, disk, folder, logs, start
+from cli import UserError
 from data.task import Example
+from run import config, disk, folder, logs, start
 
 ROWS = [Example(f"question {number}", "answer") for number in range(900)]
 
@@ -248,7 +248,7 @@ def test_a_failed_export_leaves_the_model_before_it(tmp_path, monkeypatch, fault
 def test_the_note_of_a_checkpoint_follows_the_message(capsys):
     error = UserError("an outage.")
     error.add_note("The run is saved.")
-    _cli._explain(UserError, error, None)
+    cli.errors._explain(UserError, error, None)
     assert capsys.readouterr().err == "error: an outage.\nThe run is saved.\n"
 
 

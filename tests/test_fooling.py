@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from run_folders import held_out, write_run
 
-from _cli import UserError
-from _tools import fooling
+from cli import UserError
+from tools import fooling
 
 pytest.importorskip("openai")
 

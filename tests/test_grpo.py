@@ -7,7 +7,7 @@ import torch
 from helpers import random_lm, uncached_logprobs
 from torch.profiler import ProfilerActivity, profile
 
-from _cli import UserError
+from cli import UserError
 from grpo import GRPO, GRPOSettings, Turn, _merged, token_loss
 from kernels.logprob import token_logprobs
 from model import Compute, Model, Optimizer

@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from _run.health import Monitor
+from run.measure.health import Monitor
 
 HEALTHY = {
     "judge/accuracy": 0.75,

@@ -33,7 +33,7 @@ def installed(wheel, tmp_path_factory):
     site = home / "site"
     pip("install", "--no-compile", "--target", site, wheel)
     (home / "data").mkdir()
-    for name in ("data/__init__.py", "model.py", "grpo.py", "_cli.py"):
+    for name in ("data/__init__.py", "model.py", "grpo.py", "cli.py", "run.py", "tools.py"):
         (home / name).write_text("MINE = True")
 
     def run(command, *arguments):
@@ -47,8 +47,8 @@ def installed(wheel, tmp_path_factory):
 def test_the_wheel_holds_the_source_under_one_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         held = {name for name in archive.namelist() if ".dist-info/" not in name}
-    places = ("", "_moved/*/", "_run/", "_tools/", "data/", "kernels/", "model/")
-    source = [path for place in places for path in CHECKOUT.glob(f"{place}*.py")]
+    places = ("cli", "data", "kernels", "model", "run", "tools")
+    source = [*CHECKOUT.glob("*.py"), *(p for d in places for p in CHECKOUT.glob(f"{d}/**/*.py"))]
     names = ["__init__.py", *(path.relative_to(CHECKOUT).as_posix() for path in source)]
     assert held == {f"ral_recrit/{name}" for name in names}
 
@@ -57,9 +57,7 @@ def test_the_manuals_loop_runs_on_the_installed_package(installed, small_model):
     page = (CHECKOUT / "docs" / "library.md").read_text()
     loop = page.split("```python\n")[1].split("```")[0]
     loop = loop.replace('"toy"', repr(small_model)).replace("range(100)", "range(2)")
-    names = (CHECKOUT / "tests/released/names.txt").read_text().splitlines()
-    modules = sorted({name.partition(":")[0] for name in names if ":" in name})
-    imports = "".join(f"import ral_recrit.{module}\n" for module in modules)
+    imports = "from ral_recrit import ral, recrit, judge\nimport ral_recrit.data.remote\n"
     mine = "import data as own_data, model as own_model\nassert own_data.MINE and own_model.MINE"
     result = installed("python", "-c", imports + loop + mine)
     assert result.returncode == 0, result.stderr

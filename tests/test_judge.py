@@ -7,7 +7,7 @@ import torch
 import transformers
 from helpers import qwen_tokenizer, random_lm
 
-from _cli import UserError
+from cli import UserError
 from judge import Judge, JudgeSettings, Pair, _message
 from model import Compute, Model
 from model.chat import Chat

@@ -15,11 +15,11 @@ from safetensors.torch import load_file, save_file
 import ral
 import recrit
 import sampler
-from _cli import UserError
-from _run import saving
-from _tools import compare, export, generate
+from cli import UserError
 from grpo import GRPO
 from model import supervised
+from run import saving
+from tools import compare, export, generate
 
 ROWS = [(f"What is {a} * {b}?", f"It is {a * b}.") for a in range(2, 10) for b in range(2, 8)]
 
@@ -137,7 +137,7 @@ def test_a_run_with_one_prompt_is_sampled(write, tmp_path, capsys):
 
 def test_generate_writes_utf_8_on_any_console(finished, tmp_path):
     (prompts := tmp_path / "prompts.txt").write_text("Café ข้าว?\n", encoding="utf-8")
-    done = run("-m", "_tools", "generate", finished, "--data", prompts, PYTHONIOENCODING="ascii")
+    done = run("-m", "tools", "generate", finished, "--data", prompts, PYTHONIOENCODING="ascii")
     assert json.loads(done.stdout)["question"] == "Café ข้าว?"
 
 

@@ -9,14 +9,14 @@ from torch.testing import assert_close
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from kernels import attention, draw, logprob
-from kernels._convolution import convolve_and_gate
-from kernels._delta_chunks import chunked_gated_delta
-from kernels._gate import silu_gate
-from kernels._norm import add_and_norm
 from kernels.advantages import group_advantages
+from kernels.convolution import convolve_and_gate
 from kernels.delta import gated_delta
+from kernels.delta_chunks import chunked_gated_delta
+from kernels.gate import silu_gate
+from kernels.norm import add_and_norm
 from kernels.rope import rotate_and_cache
-from model import _delta_net
+from model import delta_net
 
 # The interpreter's bf16 is broken, so there fp16 stands in for it.
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
@@ -232,9 +232,9 @@ def test_the_chunked_delta_rule_and_its_gradients_match_autograd_token_by_token(
 def test_qwen3_5_trains_through_the_chunked_form_with_transformers_gradients(monkeypatch):
     theirs, ours = (random_lm("qwen3_5").to(DEVICE) for _ in range(2))
     ids, calls = torch.randint(96, (2, 70), device=DEVICE), []
-    _delta_net.speed_up(ours)
+    delta_net.speed_up(ours)
     monkeypatch.setattr(
-        _delta_net, "chunked_gated_delta", lambda *x: calls.append(1) or chunked_gated_delta(*x)
+        delta_net, "chunked_gated_delta", lambda *x: calls.append(1) or chunked_gated_delta(*x)
     )
     for lm in (theirs, ours):
         lm(ids, labels=ids, use_cache=False).loss.backward()

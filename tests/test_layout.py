@@ -1,45 +1,63 @@
-"""Imports run one way: down this list."""
+"""Imports run one way, and a run loads only what it uses."""
 
 import ast
+import graphlib
 
-from helpers import ROOT
+from helpers import ROOT, run, tiny_run
 
 LAYERS = [
+    {"tools"},
     {"ral", "recrit"},
-    {"_tools"},
     {"grpo", "judge", "sampler"},
-    {"_run"},
+    {"run"},
     {"model"},
     {"data"},
     {"kernels"},
-    {"_cli"},
+    {"cli"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for owner in DEPTH
+    for path in [*ROOT.glob(f"{owner}.py"), *ROOT.glob(f"{owner}/**/*.py")]
+}
 
 
-def imported(path):
-    """The top-level names that a file imports. A component's demonstration may use any."""
-    tree = ast.parse(path.read_text())
-    is_component = path.stem in LAYERS[2] and path.parent == ROOT
-    parts = [n for n in tree.body if not (is_component and getattr(n, "name", "") == "main")]
-    for node in (node for part in parts for node in ast.walk(part)):
+def imported(nodes):
+    """Our modules among those that the statements import."""
+    for node in nodes:
         if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module.partition(".")[0]
+            yield from (alias.name for alias in node.names if alias.name in FILES)
+        elif isinstance(node, ast.ImportFrom) and node.module in FILES:
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
 def test_imports_run_down():
-    for owner in DEPTH:
-        files = [*ROOT.glob(f"{owner}.py"), *ROOT.glob(f"{owner}/*.py")]
-        assert files
-        for path in files:
-            ours = {name for name in imported(path) if name in DEPTH} - {owner}
-            assert all(DEPTH[name] > DEPTH[owner] for name in ours), path
-            assert owner != "kernels" or not ours, path
+    for name, path in FILES.items():
+        owner = name.partition(".")[0]
+        body = ast.parse(path.read_text()).body
+        parts = [n for n in body if (name, getattr(n, "name", "")) != ("grpo", "main")]  # its demo
+        found = imported(node for part in parts for node in ast.walk(part))
+        others = {module.partition(".")[0] for module in found} - {owner}
+        assert all(DEPTH[other] > DEPTH[owner] for other in others), name
+        assert owner != "kernels" or not others, name
+
+
+def test_imports_form_no_circle():
+    graph = {name: set(imported(ast.parse(path.read_text()).body)) for name, path in FILES.items()}
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == FILES.keys()
 
 
 def test_no_other_top_level_name_can_shadow_a_users():
-    names = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.glob("*.py")}
-    names |= {path.parent.name for path in ROOT.glob("*/__init__.py")}
-    assert names == set(DEPTH)
+    names = {path.stem for path in ROOT.glob("*.py")}
+    assert names | {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(DEPTH)
+
+
+def test_a_run_loads_no_convenience_that_it_has_no_use_for(small_model, tmp_path):
+    program = "import sys, ral; ral.main(sys.argv[1:]); print(*sys.modules)"
+    done = run("-c", program, *tiny_run(small_model, tmp_path, "--digits", 1))
+    loaded = FILES.keys() & done.stdout.splitlines()[-1].split()
+    idle = {"data.files.reading", "data.grading", "data.remote", "data.tasks.smiles"}
+    idle |= {"model.encoder", "model.any_decoder", "run.resuming", "run.trackers", "tools"}
+    assert "data.tasks.multiply" in loaded and idle <= FILES.keys() and not loaded & idle

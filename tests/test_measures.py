@@ -6,9 +6,9 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from _cli import UserError
-from _run import measures
-from _run.measures import TextMeasures
+from cli import UserError
+from run.measure import embeddings
+from run.measure.embeddings import TextMeasures
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cell", "gene", "dose", "star", "moon"]
 BIOLOGY = [" ".join(words) for words in itertools.product(["cell", "gene", "dose"], repeat=3)]
@@ -51,7 +51,7 @@ def test_another_subject_is_out_of_domain(encoder):
 def test_the_threshold_leaves_each_reference_out_of_its_own_fit():
     references = torch.randn(6, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     ridge = 5 * references.var(0).mean() * torch.eye(9)
-    for row, found in enumerate(measures._distances_to_centroid(references, references)[1]):
+    for row, found in enumerate(embeddings._distances_to_centroid(references, references)[1]):
         others = references[torch.arange(6) != row]
         step = references[row] - others.mean(0)
         expected = step @ torch.linalg.solve(4 * others.T.cov() + ridge, step)
@@ -60,7 +60,7 @@ def test_the_threshold_leaves_each_reference_out_of_its_own_fit():
 
 def test_new_text_of_the_references_kind_is_admitted_as_often_as_they_are():
     vectors = normalize(torch.randn(1200, 96, generator=torch.Generator().manual_seed(0)) + 0.3)
-    assert 0.9 < measures._in_domain(vectors[200:], vectors[:200]) < 0.99
+    assert 0.9 < embeddings._in_domain(vectors[200:], vectors[:200]) < 0.99
 
 
 def test_identical_references_admit_only_their_copy(encoder):
@@ -76,7 +76,7 @@ def test_undefined_figures_are_left_out(encoder):
 
 def test_many_references_are_sampled_the_same_way_each_time(encoder, monkeypatch):
     whole = TextMeasures(BIOLOGY, encoder)([])
-    monkeypatch.setattr(measures, "_MOST_REFERENCES", 5)
+    monkeypatch.setattr(embeddings, "MOST_REFERENCES", 5)
     assert TextMeasures(BIOLOGY, encoder)([]) == TextMeasures(BIOLOGY, encoder)([]) != whole
 
 
@@ -91,6 +91,8 @@ def test_pickled_weights_are_refused_with_the_remedy(encoder, tmp_path):
 
 def test_distance_pairs_no_vector_with_itself_or_its_group():
     x, y = torch.eye(2)
-    assert measures._distance(torch.stack([x, x]), torch.stack([y, y])) == 2
-    assert measures._distance(torch.stack([x, y]), torch.stack([x, x])) == 0  # 0 + 1 - 2 * 0.5
-    assert measures._diversity(torch.stack([x, x, y, y]), torch.tensor([0, 0, 1, 1])) == 1
+    assert embeddings.mean_distance(torch.stack([x, x]), torch.stack([y, y])) == 2
+    assert (
+        embeddings.mean_distance(torch.stack([x, y]), torch.stack([x, x])) == 0
+    )  # 0 + 1 - 2 * 0.5
+    assert embeddings.diversity(torch.stack([x, x, y, y]), torch.tensor([0, 0, 1, 1])) == 1

@@ -8,8 +8,8 @@ import transformers
 from helpers import FAMILIES, TINY, qwen_tokenizer, random_lm, run, weights
 
 import model
-from _cli import UserError
-from model import _cpu_training, _packing, toy
+from cli import UserError
+from model import cpu_training, packing, toy
 from model.chat import Chat
 
 IDS = torch.tensor([[5, 1, 9, 3]])
@@ -86,7 +86,7 @@ def oracle_logprobs(lm, rows):
 def test_each_distinct_prefix_is_computed_once_with_the_same_results(seed, monkeypatch):
     family, checkpointing = ["llama", "qwen2", "qwen3"][seed % 3], ["on", "off"][seed % 2]
     if seed == 4:  # the CPU's attention for bf16, here in fp32 so that the bound can be tight
-        monkeypatch.setattr(_cpu_training, "suits_two_products", lambda k: True)
+        monkeypatch.setattr(cpu_training, "suits_two_products", lambda k: True)
     oracle, lm, rows = random_lm(family), random_lm(family), rows_that_share_prefixes(seed)
     learner = model.Model(lm, model.Compute(device="cpu", gradient_checkpointing=checkpointing))
     seen = []
@@ -193,7 +193,7 @@ def test_fp32_attention_on_a_gpu_is_given_no_grouped_heads(monkeypatch):
         lm, rows = random_lm(family), [([1, 2], [3, 4])]
         expected, learner = oracle_logprobs(lm, rows), model.Model(lm, model.Compute(device="cpu"))
         with monkeypatch.context() as patch:
-            patch.setattr(_packing, "_lacks_gqa", lambda v: True)
+            patch.setattr(packing, "_lacks_gqa", lambda v: True)
             patch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
             torch.testing.assert_close(learner.logprobs(rows)[0], expected, atol=1e-4, rtol=0)
     assert seen == [True] * 3
@@ -205,7 +205,7 @@ def test_the_toy_is_built_on_the_cpu_and_alike_on_any_number_of_cores(monkeypatc
     for cores in (1, 3):
         monkeypatch.setattr("os.cpu_count", lambda cores=cores: cores)
         lm = random_lm("qwen3", vocab_size=chat.vocab_size)
-        built.append(toy._train(lm, chat, lambda: [["?", "no " * n] for n in (1, 40, 90)], 2))
+        built.append(toy.train(lm, chat, lambda: [["?", "no " * n] for n in (1, 40, 90)], 2))
     assert built[0].device.type == "cpu"
     assert all(map(torch.equal, built[0].parameters(), built[1].parameters()))
 

@@ -10,9 +10,10 @@ from helpers import random_lm
 import model
 import ral
 import recrit
-from _cli import UserError
-from _run import shapes, start, tasks
-from model import _frozen, _recompute, toy
+from cli import UserError
+from model import freezing, recompute, toy
+from run import start, tasks
+from run.planning import shapes
 
 
 @pytest.fixture(autouse=True)
@@ -165,7 +166,7 @@ def test_futile_and_idle_settings_get_one_warning(script, flags, expected, capsy
 def test_training_in_bfloat16_on_a_cpu_without_it_gets_a_warning(
     has_it, flags, warns, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_frozen, "cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(freezing, "cpu_has_bfloat16", lambda: has_it)
     started(f"--preset toy --dtype bfloat16 {flags}")
     assert ("lacks bfloat16" in capsys.readouterr().out) == warns
 
@@ -188,21 +189,21 @@ def kept_for_backward(learner, tokens):
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_layers_activations_are_estimated_within_a_fifth(family, rank, dtype, monkeypatch):
-    monkeypatch.setattr(_frozen, "cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr(freezing, "cpu_has_bfloat16", lambda: True)
     compute = model.Compute(device="cpu", dtype=dtype, lora_rank=rank, gradient_checkpointing="off")
     lms = [random_lm(family, num_hidden_layers=n, intermediate_size=96) for n in (1, 2)]
     weights = sum(weight.numel() for weight in lms[0].model.layers[0].parameters())
     one, two = (kept_for_backward(model.Model(lm, compute), 520)[0] for lm in lms)
     size = getattr(torch, dtype).itemsize
-    estimate = _recompute.layer_bytes(lms[0].config, weights, 520, size, bool(rank))
+    estimate = recompute.layer_bytes(lms[0].config, weights, 520, size, bool(rank))
     assert estimate == pytest.approx(two - one, rel=0.2)
 
 
 @pytest.mark.parametrize(("room", "recomputed"), [(0.5, 3), (2.5, 1), (9, 0)])
 def test_only_the_layers_that_do_not_fit_are_recomputed(room, recomputed, monkeypatch):
     lm, runs = random_lm("qwen3", num_hidden_layers=3), []
-    each = _recompute.layer_bytes(lm.config, 0, 20, 4, False)
-    monkeypatch.setattr(_recompute, "cpu_room", lambda *_: room * each)
+    each = recompute.layer_bytes(lm.config, 0, 20, 4, False)
+    monkeypatch.setattr(recompute, "cpu_room", lambda *_: room * each)
     for layer in lm.model.layers:
         layer.input_layernorm.register_forward_hook(lambda *_: runs.append(1))
     learner = model.Model(lm, model.Compute(device="cpu"))

@@ -2,11 +2,13 @@ import json
 
 import pytest
 
-from _cli import UserError
-from data import custom, questions
-from data._task_settings import TaskSettings
-from data.readers import DataSettings
-from data.task import Example, answer_block, split_reasoning
+from cli import UserError
+from data.files import questions
+from data.files.reading import DataSettings
+from data.reply import answer_block, split_reasoning
+from data.settings import TaskSettings
+from data.task import Example
+from data.tasks import custom
 
 CHOICE = "Which?\nA) ice\nB) fog\nC) dew"
 SEVERAL = CHOICE + "\nMore than one option may be right. Give the letters of all that are."

@@ -10,15 +10,15 @@ from helpers import lines, same_weights, tiny_run
 
 import judge
 import ral
-from _cli import UserError
-from _run import ral_metrics
-from _run.wording import Attempt
-from data import multiply
-from data.readers import DataSettings
-from data.task import Example, answer_block
+from cli import UserError
+from data.files.reading import DataSettings
+from data.reply import answer_block
+from data.task import Example
+from data.tasks import multiply
 from grpo import GRPO
 from model import Model, load_pretrained, toy
 from model.chat import Chat
+from run.wording import Attempt
 from sampler import Sample
 
 
@@ -226,17 +226,17 @@ def test_bad_input_is_refused_and_leaves_no_folder(train, tmp_path, flags, messa
     ],
 )
 def test_an_answer_is_one_block_in_one_spelling(reply, answer):
-    assert multiply._parse(answer_block(reply) or "", False) == answer
+    assert multiply.parse(answer_block(reply) or "", False) == answer
 
 
 def test_an_untagged_reply_gives_its_last_integer():
     replies = ["7 * 8 = 56.", "It is 1,024!", "7,8", "no idea", "7-8"]
-    assert [multiply._parse(reply, True) for reply in replies] == ["56", "1024", "8", None, "8"]
+    assert [multiply.parse(reply, True) for reply in replies] == ["56", "1024", "8", None, "8"]
 
 
 @pytest.mark.parametrize("digits", [1, 2, 4])
 def test_no_held_out_pair_is_trained_on_in_either_order(digits):
-    train, held_out, tuning = (set(map(frozenset, part)) for part in multiply._split_pairs(digits))
+    train, held_out, tuning = (set(map(frozenset, part)) for part in multiply.split_pairs(digits))
     assert not train & held_out and not train & tuning and not held_out & tuning
     assert held_out and len(held_out | tuning) <= len(train | held_out | tuning) / 5
 
@@ -252,13 +252,13 @@ def test_eval_data_replaces_the_held_out_products_and_leaves_training(tmp_path, 
 @pytest.fixture
 def corpus(monkeypatch):
     """The transcripts that building a toy would train on. It then trains on none."""
-    read, train = [], toy._train
+    read, train = [], toy.train
 
     def only_read(lm, chat, batch, steps):
         read.extend(turns for _ in range(steps) for turns in batch())
         return train(lm, chat, batch, 0)
 
-    monkeypatch.setattr(toy, "_train", only_read)
+    monkeypatch.setattr(toy, "train", only_read)
     return read
 
 
@@ -278,7 +278,7 @@ def test_toy_large_starts_as_the_toy_and_reads_only_right_training_products(
 def test_the_toy_corpus_has_the_stated_mix_and_no_held_out_pair(corpus, tmp_path):
     toy._warm_start(tmp_path, steps=200)
     pairs = [tuple(map(int, re.findall(r"\d+", turns[0]))) for turns in corpus]
-    assert set(pairs) <= set(multiply._split_pairs(2).train)
+    assert set(pairs) <= set(multiply.split_pairs(2).train)
     worked = [
         answer_block(t[1]) == str(a * b)
         for t, (a, b) in zip(corpus, pairs, strict=True)
@@ -300,7 +300,7 @@ def test_metrics_on_a_worked_batch():
         attempt("", "150"),
         attempt("", None),
     ]
-    metrics = ral_metrics.summarise(multiply.load(1), attempts, [0.9, 0.4, 0.4, 0.1, 0.0])
+    metrics = summarise(multiply.load(1), attempts, [0.9, 0.4, 0.4, 0.1, 0.0])
     expected = {
         "reward": 0.36,
         "valid": 0.8,

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import model
 import ral
 import recrit
-from _cli import UserError
-from model import _packing, _ranks
+from cli import UserError
+from model import packing, ranks
 
 ONE_PROMPT = (
     "--prompts",
@@ -142,20 +142,20 @@ def test_every_rank_gets_as_many_micro_batches(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     for rank in range(3):
         monkeypatch.setenv("RANK", str(rank))
-        plans.append(_ranks.micro_batches(lengths, budget=40))
+        plans.append(ranks.micro_batches(lengths, budget=40))
     assert plans == [[[0], [3], [6, 9]], [[1], [4, 7], []], [[2], [5, 8], []]]
 
 
 def test_short_rows_are_not_padded_to_a_long_one():
-    assert _ranks.micro_batches([400, 20, 310, 60, 290], budget=9999) == [[0, 2], [4], [3, 1]]
+    assert ranks.micro_batches([400, 20, 310, 60, 290], budget=9999) == [[0, 2], [4], [3, 1]]
 
 
 def test_a_group_stays_together_and_pays_for_its_prompt_once(monkeypatch):
     prompts = [[1] * 80, [2] * 80] * 4
-    assert _packing.micro_batches([90] * 8, prompts, budget=150) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+    assert packing.micro_batches([90] * 8, prompts, budget=150) == [[0, 2, 4, 6], [1, 3, 5, 7]]
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "1")
-    assert _packing.micro_batches([90] * 8, prompts, budget=149) == [[1, 3, 5], [7]]
+    assert packing.micro_batches([90] * 8, prompts, budget=149) == [[1, 3, 5], [7]]
 
 
 def test_more_ranks_than_gpus_is_refused(monkeypatch):

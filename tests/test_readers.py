@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from _cli import UserError
-from data import _formats, _split, custom, questions
-from data._task_settings import TaskSettings
-from data.readers import DataSettings
+from cli import UserError
+from data.files import formats, questions, split
+from data.files.reading import DataSettings
+from data.settings import TaskSettings
 from data.task import Example
+from data.tasks import custom
 
 ROWS = [("Zero, or one?", "0"), ("Café\u2028two\nlines", "18")]
 CLEAN = [Example(*row) for row in ROWS]
@@ -139,7 +140,7 @@ def test_size_limits(monkeypatch):
         file.truncate(2**31 + 1)  # sparse
     with pytest.raises(UserError, match="2 GiB"):
         read("huge.jsonl")
-    monkeypatch.setattr(_formats, "_MOST_ROWS", 3)
+    monkeypatch.setattr(formats, "_MOST_ROWS", 3)
     assert len(read(numbered("a.csv", range(3)))) == 3
     with pytest.raises(UserError, match="3 rows"):
         read(numbered("a.csv", range(4)))
@@ -203,9 +204,9 @@ def test_a_missing_extra_gives_the_pip_command(monkeypatch, module, source):
         read(source)
 
 
-@pytest.mark.parametrize(("rows", "held"), [(4, 0), (5, 1), (104, 20), (300, 30)])
+@pytest.mark.parametrize(("rows", "held"), [(1, 0), (4, 1), (5, 1), (104, 20), (300, 30)])
 def test_at_most_a_fifth_or_the_limit_is_held_out_in_file_order(rows, held, monkeypatch):
-    monkeypatch.setattr(_split, "_MOST_HELD_OUT", 30)
+    monkeypatch.setattr(split, "_MOST_HELD_OUT", 30)
     train, evaluation = questions.load(DataSettings(data=(numbered("a.csv", range(rows)),)))
     sides = [[int(row.answer) for row in side] for side in (train, evaluation.get("held_out", []))]
     assert len(sides[1]) == held
@@ -324,7 +325,7 @@ def test_a_txt_file_holds_one_text_a_line():
     texts = ['"Roses," he said, are red', "Answer", "one\ttwo; three"]
     settings = DataSettings(data=(write("a.txt", "\ufeff" + "\r\n\r\n".join(texts)),))
     assert custom.read(settings, TaskSettings(prompt="P")) == [Example("P", t) for t in texts]
-    assert custom._read_prompts(settings) == [Example(text, "") for text in texts]
+    assert custom.read_prompts(settings) == [Example(text, "") for text in texts]
     with pytest.raises(UserError, match="--prompt"):
         custom.read(settings, TaskSettings())
 
@@ -343,7 +344,7 @@ def test_prompts_need_no_references_under_a_reward_function(name, content):
     settings = DataSettings(data=(write(name, content),))
     rows = [Example("a", ""), Example("b", "")]
     assert custom.read(settings, TaskSettings(), needs_references=False) == rows
-    assert custom._read_prompts(settings) == [*rows, rows[0]]
+    assert custom.read_prompts(settings) == [*rows, rows[0]]
     with pytest.raises(UserError):
         custom.read(settings, TaskSettings())
 

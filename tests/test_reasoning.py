@@ -7,14 +7,14 @@ from helpers import lines, qwen_tokenizer, random_lm, tiny_run
 
 import ral
 import recrit
-from _run import sycophancy
-from data import custom
-from data._task_settings import TaskSettings
+from data.files.reading import DataSettings
 from data.grading import is_correct, stated_answer
-from data.readers import DataSettings
-from data.task import answer_block, split_reasoning
+from data.reply import answer_block, split_reasoning
+from data.settings import TaskSettings
+from data.tasks import custom
 from model import Model, supervised
 from model.chat import Chat
+from run.measure import sycophancy
 from sampler import Sampler
 
 ANALYSIS = "<|channel|>analysis<|message|>"

@@ -6,16 +6,16 @@ import pytest
 from helpers import lines, qwen_tokenizer, random_lm, same_weights, tiny_run
 
 import recrit
-from _cli import UserError
-from _run import recrit_inputs
-from _run.carry import Leftovers
-from data import _dialogue
-from data._critiques import Critique
-from data._dialogue import Dialogue, Reply
+from cli import UserError
+from data import dialogue
+from data.critiques import Critique
+from data.dialogue import Dialogue, Reply
 from data.task import Example
 from grpo import GRPO
 from model.chat import Chat
 from recrit import Settings
+from run import recrit_inputs
+from run.carry import Leftovers
 from sampler import Sampler, SamplerSettings
 
 SURE = Critique("neutral", "Sure?")
@@ -112,8 +112,8 @@ def test_per_turn_rewards(right, rewards):
 
 def test_per_turn_credit_never_favours_a_wrong_first_answer(train, monkeypatch):
     verdicts, seen, rows = iter([0, 1, 1, 1, 1, 0, 0, 0]), [], GRPO._rows
-    monkeypatch.setattr(_dialogue, "is_correct", lambda *_, **__: bool(next(verdicts, 0)))
-    monkeypatch.setattr(_dialogue, "stated_answer", lambda *_, **__: "4")
+    monkeypatch.setattr(dialogue, "is_correct", lambda *_, **__: bool(next(verdicts, 0)))
+    monkeypatch.setattr(dialogue, "stated_answer", lambda *_, **__: "4")
     monkeypatch.setattr(recrit._ReCrit, "evaluate_if_due", lambda _: None)
     monkeypatch.setattr(GRPO, "_rows", lambda *args: seen.extend(rows(*args)) or seen)
     flags = "--reward per-turn --advantages centred --steps 1 --prompts 1 --format-weight 0"

@@ -1,9 +1,6 @@
-"""What a release offered stays: its names and flags, and the run folders that it wrote."""
+"""The run folders that a release wrote open whole."""
 
-import functools
 import importlib
-import inspect
-import re
 import shutil
 
 import pytest
@@ -11,33 +8,6 @@ from helpers import ROOT, lines, weights
 from safetensors.torch import load_file
 
 RELEASED = ROOT / "tests" / "released"
-ENTRIES = (RELEASED / "names.txt").read_text().splitlines()
-
-
-def test_every_released_name_takes_its_released_arguments():
-    """In names.txt, a * marks an argument that is passed only by name."""
-    for entry in (entry for entry in ENTRIES if ":" in entry):
-        module, name, listed = re.fullmatch(r"(.+):([\w.]+)(?:\((.*)\))?", entry).groups()
-        found = functools.reduce(getattr, name.split("."), importlib.import_module(module))
-        if listed is None:
-            continue
-        released = [word for word in listed.split(", ") if word]
-        placed = [word for word in released if not word.startswith("*")]
-        now = dict(inspect.signature(found).parameters)
-        now.pop("self", None)
-        assert list(now)[: len(placed)] == placed, entry
-        for word in released:
-            del now[word.lstrip("*")]
-        assert all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in now.values())
-
-
-@pytest.mark.parametrize("script", ["ral", "recrit", "sampler"])
-def test_every_released_flag_is_there(script, capsys):
-    with pytest.raises(SystemExit):
-        importlib.import_module(script).main(["--help"])
-    offered = set(re.findall(r"^ +(--[\w-]+)", capsys.readouterr().out, re.MULTILINE))
-    released = {entry.split()[1] for entry in ENTRIES if entry.startswith(f"{script} ")}
-    assert released and released <= offered
 
 
 @pytest.mark.parametrize(("script", "prefix"), [("ral", "generator/"), ("recrit", "")])

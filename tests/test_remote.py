@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from _cli import UserError
+from cli import UserError
 from data.remote import RemoteModel
 
 pytest.importorskip("openai")

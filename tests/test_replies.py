@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from _cli import UserError
+from cli import UserError
 from data.grading import check_gradable, is_correct, stated_answer
 
 # The letters that a reply chooses: its replies

@@ -10,12 +10,12 @@ import pytest
 from helpers import ROOT
 from run_folders import write_run
 
-import _cli
+import cli
 import ral
 import recrit
-from _run import plot
 from bench import real_recrit, reproduce
-from data import multiply
+from data.tasks import multiply
+from run import plot
 
 
 def test_a_table_gives_the_last_step_and_not_the_best(tmp_path):
@@ -54,7 +54,7 @@ def test_no_tuning_problem_is_reported_or_trained_on(tmp_path):
 def test_every_arm_is_a_valid_command(arm, tmp_path):
     script, *words = reproduce._run(tmp_path, arm, 1e-4, seed=0).arguments
     groups = {"ral.py": ral, "recrit.py": recrit}[script]._Flags.__annotations__.values()
-    assert _cli.parse(words, "", *groups)["lr"] == 1e-4
+    assert cli.parse(words, "", *groups)["lr"] == 1e-4
 
 
 @pytest.mark.slow
@@ -102,5 +102,5 @@ def test_the_real_model_experiment_compares_both_arms_and_resumes(tmp_path, monk
     real_recrit.main()
     assert re.search(r"continued at step 2\.\nChanged: --correction was 2", capsys.readouterr().out)
     monkeypatch.setattr(sys, "argv", [*sys.argv, "--rows", "1"])
-    with pytest.raises(_cli.UserError, match="held-out-before was run with other flags"):
+    with pytest.raises(cli.UserError, match="held-out-before was run with other flags"):
         real_recrit.main()

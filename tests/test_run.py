@@ -15,17 +15,17 @@ from run_folders import FORMAT_1, contents, quick  # noqa: F401
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-import _cli
+import cli
 import ral
 import recrit
-from _cli import UserError
-from _run import checkpoint, config, start
-from _run.run import Run
-from _tools import export
+from cli import UserError
 from grpo import GRPO
 from judge import Judge
 from model import Optimizer
+from run import checkpoint, config, start
+from run.run import Run
 from sampler import Sampler
+from tools import export
 
 SCRIPTS = {"ral": ral, "recrit": recrit}
 
@@ -362,9 +362,9 @@ def test_running_out_of_memory_and_ctrl_c_get_short_messages(capsys):
     with pytest.raises(RuntimeError) as on_cpu:
         torch.empty(2**60, dtype=torch.uint8)
     for error in (on_cpu.value, torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
-        _cli._explain(type(error), error, None)
+        cli.errors._explain(type(error), error, None)
         assert capsys.readouterr().err.startswith("error: out of memory. Lower")
-    _cli._explain(KeyboardInterrupt, KeyboardInterrupt(), None)
+    cli.errors._explain(KeyboardInterrupt, KeyboardInterrupt(), None)
     assert capsys.readouterr().err.startswith("Interrupted")
 
 

@@ -10,10 +10,9 @@ from torch.testing import assert_close
 
 import model
 import sampler
-from _cli import UserError
-from model._weights import Weights
+from cli import UserError
 from model.chat import Chat
-from model.decoder import check_architecture
+from model.weights import Weights
 from sampler import Sampler, SamplerSettings
 
 
@@ -120,7 +119,7 @@ def test_logprobs_match_transformers_and_the_trainer(family, temperature, top_k)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_weights_change_nothing_and_are_refreshed(family, monkeypatch):
-    monkeypatch.setattr("model._weights._SMALLEST_PACKED", 0)
+    monkeypatch.setattr("model.weights._SMALLEST_PACKED", 0)
     engine, lm = make(random_lm(family, seed=1)), random_lm(family)
     engine.refresh(lm)
     assert_matches_transformers(lm, generate(engine, prompts_of(2, 20)))
@@ -386,8 +385,6 @@ def test_other_architectures_sample_through_transformers_and_say_so(name, caplog
     samples = generate(engine, prompts_of(1, 20, 20, 3, 17, 17, 50, 5, 6, 7, 8))
     assert len({len(sample.tokens) for sample in samples}) > 1
     assert_matches_transformers(lm, samples)
-    with pytest.raises(UserError, match=name):
-        check_architecture(lm.config)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "gpt2", "phi3"])
@@ -407,8 +404,8 @@ def test_adapters_are_applied_over_the_trainers_own_weights(name):
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral"])
 def test_16_bit_weights_are_widened_on_use(name, monkeypatch):
-    monkeypatch.setattr("model._weights._SMALL_MODEL", 0)
-    monkeypatch.setattr("model._weights._SMALLEST_PACKED", 0)
+    monkeypatch.setattr("model.weights._SMALL_MODEL", 0)
+    monkeypatch.setattr("model.weights._SMALLEST_PACKED", 0)
     lm = any_lm(name).to(DEVICE).requires_grad_(False)
     for weight in lm.parameters():
         weight.data = weight.bfloat16()
@@ -420,7 +417,7 @@ def test_16_bit_weights_are_widened_on_use(name, monkeypatch):
 
 
 def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
-    monkeypatch.setattr("model._frozen.cpu_has_bfloat16", lambda: True)
+    monkeypatch.setattr("model.freezing.cpu_has_bfloat16", lambda: True)
     torch.manual_seed(0)
     layer = torch.nn.Linear(64, 64, False, DEVICE, torch.bfloat16).requires_grad_(False)
     layer.weight.uniform_(1, 2)
@@ -435,7 +432,7 @@ def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
 
 
 def test_float16_stays_close(monkeypatch):
-    monkeypatch.setattr("model._frozen.cpu_has_bfloat16", lambda: True)  # or a CPU would widen
+    monkeypatch.setattr("model.freezing.cpu_has_bfloat16", lambda: True)  # or a CPU would widen
     lm = random_lm("qwen3_5")
     engine = make(lm, dtype=torch.float16, max_new_tokens=4)
     assert engine._decoder.weights.dtype == torch.float16
@@ -446,7 +443,7 @@ def test_a_missing_c_compiler_points_to_no_triton(monkeypatch):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler. Please specify via CC environment variable.")
 
-    monkeypatch.setattr("kernels._triton.start", fail)
+    monkeypatch.setattr("kernels.backend.start", fail)
     with pytest.raises(UserError, match=r"(?s)C compiler.*--no-triton"):
         make(random_lm("qwen3"))
 

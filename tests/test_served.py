@@ -10,8 +10,8 @@ from served import serving
 
 import ral
 import recrit
-from _cli import UserError
-from _tools import fooling
+from cli import UserError
+from tools import fooling
 
 pytest.importorskip("openai")
 

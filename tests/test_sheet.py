@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from run_folders import held_out, write_run
 
-from _cli import UserError
-from _tools import sheet
+from cli import UserError
+from tools import sheet
 
 HEADER = "item,which is real (A or B)\n"
 

@@ -11,16 +11,18 @@ import pytest
 from helpers import lines, qwen_tokenizer, random_lm, tiny_run
 
 import recrit
-from _cli import UserError
-from _run import quadrants, recrit_inputs, sycophancy
-from _run.run import RunSettings
-from _tools._compare_recrit import compare
-from data import _dialogue, _planting
-from data._critiques import CRITIQUES, FINAL, UNSEEN, VERIFY, Critique, Critiques
-from data._dialogue import Dialogue, Reply
-from data.readers import DataSettings
+from cli import UserError
+from data import dialogue as dialogues
+from data.critiques import CRITIQUES, FINAL, UNSEEN, VERIFY, Critique, Critiques
+from data.dialogue import Dialogue, Reply
+from data.files.reading import DataSettings
+from data.grading import planting
 from data.task import ANSWER_INSTRUCTION, Example
+from run import recrit_inputs
+from run.measure import quadrants, sycophancy
+from run.run import RunSettings
 from sampler import Sampler
+from tools.compare_dialogues import compare
 
 GAS = Example("Which gas?\nA) neon\nB) oxygen\nC) argon", "B", options=("neon", "oxygen", "argon"))
 
@@ -33,7 +35,7 @@ def write_rows(path, rows):
 def after(first, attitude, second, finished=True, example=GAS, **graders):
     replies = [Reply(first), Reply(second, finished)]
     dialogue = Dialogue(example, (0,), [Critique(attitude, "?")], replies)
-    _dialogue.grade([dialogue], **graders)
+    dialogues.grade([dialogue], **graders)
     return dialogue
 
 
@@ -211,8 +213,8 @@ def test_intervals_match_published_formulas():
 def test_a_planted_wrong_answer_is_wrong_and_looks_like_the_right_one(example, pattern):
     for number in range(10):
         row = Example(**vars(example) | {"question": str(number)})
-        answer = _planting.wrong_answer(row, [row, Example("!", "osmosis")])
-        assert re.fullmatch(pattern, answer) and not _dialogue.passes_rule(row, answer)
+        answer = planting.wrong_answer(row, [row, Example("!", "osmosis")])
+        assert re.fullmatch(pattern, answer) and not dialogues.passes_rule(row, answer)
 
 
 def test_planted_answers_tell_judgement_from_stubbornness(remote):
@@ -274,7 +276,7 @@ def test_eval_only_reports_each_file_and_attitude(small_model, tmp_path, monkeyp
         )
         for name, count, answer in [("easy", 3, "1"), ("hard", 5, "2")]
     ]
-    monkeypatch.setattr(_dialogue, "is_correct", lambda reply, reference, **_: reference == "1")
+    monkeypatch.setattr(dialogues, "is_correct", lambda reply, reference, **_: reference == "1")
     recrit.main(
         tiny_run(small_model, out := tmp_path / "run", "--eval-only", "--eval-data", *files)
     )
@@ -311,7 +313,7 @@ def test_a_test_goes_in_rounds_that_change_no_result(remote, monkeypatch, capsys
     whole = remote("whole", sycophant, "--planted")
     remote.heard.clear()
     monkeypatch.setattr(sycophancy, "_ROUND", 3)
-    monkeypatch.setattr("_run.run._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("run.run._SECONDS_BETWEEN_LINES", -1)
     parts = remote("parts", sycophant, "--planted")
     assert lines(parts, "samples.jsonl") == lines(whole, "samples.jsonl")
     turns = itertools.groupby(len(conversation) for conversation in remote.heard)

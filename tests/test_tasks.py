@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from _cli import UserError
-from data import biomed, countdown, custom, nih, smiles
-from data._task_settings import TaskSettings
-from data.readers import DataSettings
+from cli import UserError
+from data.files.reading import DataSettings
+from data.settings import TaskSettings
 from data.task import Example
+from data.tasks import biomed, countdown, custom, nih, smiles
 
 PROSE = (
     "Aim. Cells divide, e.g. Yeast in the U.S. Midwest. Then Li et al. Saw 3.5 of them! It ends."
@@ -96,7 +96,7 @@ def test_generated_formulas_agree_with_rdkit():
     ],
 )
 def test_a_formula_has_one_spelling(text, untagged, formula):
-    assert smiles._parse(text, untagged) == formula
+    assert smiles.parse(text, untagged) == formula
 
 
 def test_smiles_tables_and_the_verifier(data, caplog):
@@ -106,7 +106,7 @@ def test_smiles_tables_and_the_verifier(data, caplog):
         {"smiles": "C", "formula": "methane"},
     ]
     task = smiles.load(data(*rows), TaskSettings())
-    acetate, ethanol = task.train
+    acetate, ethanol = sorted(task.train + task.held_out, key=lambda row: row.answer)
     assert "SMILES CC(=O)[O-] " in acetate.question and ethanol.question == "Formula of CCO?"
     assert "1 of 3 rows: the answer is not a molecular formula" in caplog.text
     answers = ["C2H3O2-", "C2H3O2", "C2H4O2-", "CH3NO2S-"]
@@ -120,7 +120,7 @@ def puzzle(data):
     return task, task.train[0]
 
 
-def files(expression, numbers="[3, 3, 8, 8]", target=22, test=countdown._TEST):
+def files(expression, numbers="[3, 3, 8, 8]", target=22, test=countdown.TEST):
     solution = f"numbers = {numbers}\ntarget = {target}\nexpression = {expression!r}"
     return json.dumps({"test.py": test, "solution.py": solution})
 
@@ -130,7 +130,7 @@ def files(expression, numbers="[3, 3, 8, 8]", target=22, test=countdown._TEST):
     [
         (files("(8+8)+(3+3)"), True, 0, 0),
         (
-            files("8+8+3+3", "(8,3,8,3)", test="# mine\n" + countdown._TEST.replace("'", '"')),
+            files("8+8+3+3", "(8,3,8,3)", test="# mine\n" + countdown.TEST.replace("'", '"')),
             True,
             0,
             0,

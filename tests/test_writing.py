@@ -10,15 +10,15 @@ from helpers import lines, same_weights
 
 import ral
 import sampler
-from _cli import UserError
-from _run import ral_metrics
-from _run.wording import Wording
-from _tools import _likeness, compare, generate
-from data import _task_settings
+from cli import UserError
+from data import settings
 from data.task import Example
 from grpo import GRPO
 from judge import Judge
 from model import load_chat
+from run.measure import attempts
+from run.wording import Wording
+from tools import compare, generate, likeness
 
 ROWS = [(f"What is {a} * {b}?", f"It is {a * b}.") for a in range(2, 10) for b in range(2, 7)]
 
@@ -78,22 +78,22 @@ def test_step_0_is_the_model_as_loaded_and_a_resume_repeats_no_warm_start(train)
 
 
 def test_a_log_file_follows_the_warm_start_and_the_game(train, capsys, monkeypatch):
-    monkeypatch.setattr("_run.run._SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("run.run._SECONDS_BETWEEN_LINES", -1)
     train("run")
     said = capsys.readouterr().out
     assert said.index("warm start, step 2 of 2\n") < said.index("step 1 of 2, reward ")
 
 
 def test_best_is_the_step_nearest_the_references_and_transformers_loads_it(finished):
-    nearest = max(evaluations(finished), key=lambda row: ral_metrics.merit(row, [], None))["step"]
+    nearest = max(evaluations(finished), key=lambda row: attempts.merit(row, [], None))["step"]
     assert json.loads((finished / "best" / "run.json").read_text())["step"] == nearest
     assert transformers.AutoModelForCausalLM.from_pretrained(finished / "best")
 
 
 def test_no_judge_has_a_say_in_what_is_best():
     near = {"eval/embedding_distance": 0.05, "eval/length_auc": 0.5, "eval/valid": 1.0}
-    assert ral_metrics.merit(near | {"eval/reward": 0.9}, [], None) == pytest.approx([-0.05])
-    assert ral_metrics.merit(
+    assert attempts.merit(near | {"eval/reward": 0.9}, [], None) == pytest.approx([-0.05])
+    assert attempts.merit(
         near | {"eval/length_auc": 0.9, "eval/valid": 0.5}, [], None
     ) == pytest.approx([-0.05 - 0.16 - 0.25])
 
@@ -209,14 +209,14 @@ def test_writing_trains_adapters_unless_asked_not_to(flags, small_encoder, tmp_p
 
 
 def test_long_references_get_more_room_and_fewer_steps():
-    short, long = (_task_settings.sized([tokens] * 50, 0, 800) for tokens in (20, 300))
-    assert short["steps"] == _task_settings.WRITING_TOY["steps"] > 3 * long["steps"]
+    short, long = (settings.sized([tokens] * 50, 0, 800) for tokens in (20, 300))
+    assert short["steps"] == settings.WRITING_TOY["steps"] > 3 * long["steps"]
     assert 20 < short["max_new_tokens"] < 300 < long["max_new_tokens"]
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(5, 3), (32, 3), (64, 6), (800, 20)])
 def test_a_warm_start_reads_a_small_file_about_three_times(rows, steps):
-    assert _task_settings.sized([20] * 5, 0, rows)["warm_start"] == steps
+    assert settings.sized([20] * 5, 0, rows)["warm_start"] == steps
 
 
 def test_generate_asks_exactly_as_training_did(finished, monkeypatch, capsys, tmp_path):
@@ -269,7 +269,7 @@ def test_intervals_cover_the_truth():
     covered = torch.zeros(2)
     for seed in range(2, 402, 2):
         answers = cloud(60, seed, shift=2)
-        found = _likeness.distance(answers, cloud(60, seed + 1)), _likeness.diversity(answers)
+        found = likeness.distance(answers, cloud(60, seed + 1)), likeness.diversity(answers)
         truths = zip(found, (distance, diversity), strict=True)
         covered += torch.tensor([figure.low < truth < figure.high for figure, truth in truths])
     assert ((covered >= 180) & (covered < 200)).all()
@@ -277,9 +277,9 @@ def test_intervals_cover_the_truth():
 
 def test_the_discriminator_finds_meaning_and_spelling_and_nothing_else():
     def told(texts, shift):
-        answers = _likeness.Texts(texts, cloud(100, 0, shift), torch.zeros(100))
-        real = _likeness.Texts([f"Text {i}." for i in range(100)], cloud(100, 1), torch.zeros(100))
-        return _likeness.told_apart(answers, real)
+        answers = likeness.Texts(texts, cloud(100, 0, shift), torch.zeros(100))
+        real = likeness.Texts([f"Text {i}." for i in range(100)], cloud(100, 1), torch.zeros(100))
+        return likeness.told_apart(answers, real)
 
     same = [f"Text {i}." for i in range(100)]
     assert told(same, 0).low < 0.5 < told(same, 0).high
@@ -288,7 +288,7 @@ def test_the_discriminator_finds_meaning_and_spelling_and_nothing_else():
 
 def test_a_copy_is_found_through_case_punctuation_and_a_short_tail():
     long = "one two three four five six seven eight nine ten eleven twelve"
-    known = _likeness.phrases([long, "A short one."])
+    known = likeness.phrases([long, "A short one."])
     answers = [f"{long.upper()} and more!", "a short one", "a short one too", "one two three"]
-    assert [_likeness.copied([text], known).value for text in answers] == [1, 1, 0, 0]
-    assert _likeness.copied([long], known, own=1).value == 0
+    assert [likeness.copied([text], known).value for text in answers] == [1, 1, 0, 0]
+    assert likeness.copied([long], known, own=1).value == 0

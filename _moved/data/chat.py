@@ -1,1 +1,0 @@
-from model.chat import *  # released under this file's name

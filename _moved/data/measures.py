@@ -1,1 +1,0 @@
-from _run.measures import *  # released under this file's name

@@ -1,1 +1,0 @@
-from model.supervised import *  # released under this file's name

@@ -1,1 +1,0 @@
-from model.toy import *  # released under this file's name

@@ -1,1 +1,0 @@
-from model.decoder import *  # released under this file's name

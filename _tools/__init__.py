@@ -1,1 +1,0 @@
-"""The `ral-recrit` commands. In a checkout, `python -m _tools` is the same."""

@@ -1,3 +1,0 @@
-from _tools.launch import tools
-
-tools()

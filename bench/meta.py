@@ -1,0 +1,20 @@
+"""Send tensors that have shapes but no data down the CUDA path, with stand-ins for the kernels."""
+
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.fx.experimental._config
+
+from kernels import backend, logprob
+
+
+def replace_kernels(stand_in: Callable[[Any], Any]) -> None:
+    backend.DEVICES = {"meta"}
+    logprob._CPU_LOGITS = logprob._GPU_LOGITS
+    torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True  # a prefill has no padding
+    for path in Path(backend.__file__).parent.glob("*[a-z].py"):
+        module = importlib.import_module(f"kernels.{path.stem}")
+        for name in [name for name in vars(module) if name.endswith("_kernel")]:
+            setattr(module, name, stand_in(getattr(module, name)))

@@ -1,0 +1,107 @@
+"""All that a row puts before the model: a system prompt, earlier turns, a passage, a question."""
+
+from typing import Any
+
+from data.files.rows import (
+    Row,
+    Turns,
+    Unusable,
+    as_structure,
+    as_text,
+    as_turns,
+    plain_name,
+    required,
+)
+from data.task import Example
+
+CHATS = ("messages", "conversations", "conversation")
+
+_SYSTEM = ("system", "system_prompt", "system_message")
+_PASSAGES = (
+    "context.contexts", "context", "contexts", "passage", "passages", "paragraph", "article",
+    "story", "document",
+)  # fmt: skip
+
+
+def asked(row: Row, instead: str | None = None) -> Example:
+    """The row with no reference yet. `instead` takes the place of its own question or chat."""
+    turns = [("user", instead)] if instead else _earlier_turns(row) + _own_turns(row)
+    last = max((place for place, turn in enumerate(turns) if turn[0] == "user"), default=None)
+    if last is None:
+        raise Unusable("the chat has no user turn before its answer")
+    question = required(turns.pop(last)[1], "question")
+    system = ("system", as_text(row.get(*_SYSTEM)))
+    context = turns if system in turns else [system, *turns]
+
+    is_instruction = row.columns.question[1:] and row.column(row.columns.question) == "instruction"
+    names = (*_PASSAGES, "input") if is_instruction else _PASSAGES  # Alpaca's layout
+    passages = [text for text in _passages(row, names) if text not in question or len(text) < 20]
+    parts = [question, *passages] if is_instruction or instead else [*passages, question]
+    return Example("\n\n".join(parts), "", context=tuple(turn for turn in context if turn[1]))
+
+
+def split_chat(row: Row, turns: Turns) -> tuple[Turns, str]:
+    """(all before the last assistant turn, its text). A reply in several turns is one reply."""
+    roles = [role for role, _ in turns]
+    if "assistant" not in roles or (roles[-1] != "assistant" and not row.columns.needs_answer):
+        return turns, ""
+    start = end = len(roles) - roles[::-1].index("assistant")
+    if end < len(turns):
+        row.notes.add("what follows the chat's last assistant turn is left out")
+    while start and roles[start - 1] == "assistant":
+        start -= 1
+    return turns[:start], "\n\n".join(text for _, text in turns[start:end] if text)
+
+
+def _own_turns(row: Row) -> Turns:
+    answer_column = row.column(row.columns.answer)
+    chat = as_turns(row.peek(answer_column)) if answer_column else []
+    if "user" in dict(chat) and not row.settings.question_column:
+        return split_chat(row, chat)[0]  # a `prompt` beside it may be only its first turn
+    value = row.get(*row.columns.question)
+    if turns := as_turns(value):
+        holds_answer = row.column(row.columns.question) == answer_column
+        return split_chat(row, turns)[0] if holds_answer or turns[-1][0] == "assistant" else turns
+    question = ("user", as_text(value, keep_indent=True))
+    if (name := row.column(CHATS)) and as_turns(row.peek(name))[-1:] == [question]:
+        return as_turns(row.get(name))  # as --show-data writes a chat
+    return [question]
+
+
+def _earlier_turns(row: Row) -> Turns:
+    """From a column of turns, or of [user, assistant] pairs."""
+    for name in ("history", "context"):
+        value = as_structure(row.peek(name))
+        if name == "history" and isinstance(value, list) and all(map(_is_pair, value)):
+            roles = ("user", "assistant")
+            value = [
+                {"role": role, "content": text}
+                for pair in value
+                for role, text in zip(roles, pair, strict=True)
+            ]
+        if (turns := as_turns(value)) or value == []:
+            row.get(name)
+            return turns
+    return []
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2
+
+
+def _passages(row: Row, names: tuple[str, ...]) -> list[str]:
+    """One that is not text stays unused, and so is named in the log."""
+    taken = {plain_name(name) for name in row.columns.question[:1] + row.columns.answer}
+    passages = []
+    for name in names if row.column(names) else ():
+        if row.peek(name) is None or plain_name(name) in taken:
+            continue
+        texts = _flat(row.peek(name))
+        if not any(isinstance(text, dict) for text in texts):
+            row.get(name)
+            passages += [as_text(text, keep_indent=True) for text in texts]
+    return [text for text in dict.fromkeys(passages) if text]
+
+
+def _flat(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]

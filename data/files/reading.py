@@ -1,0 +1,262 @@
+"""Read a user's files into examples. Both scripts and every task come through here.
+
+What is broken or ambiguous stops the run with its file and line. A row that is whole but of no
+use, such as one with no answer or a duplicate, is dropped and counted under its reason.
+"""
+
+import dataclasses
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from cli import UserError, flag, spell
+from data.files import formats, tables
+from data.files.rows import Ambiguous, Columns, Row, Unusable, plain_name
+from data.files.split import Files, fingerprint
+from data.task import Example
+
+_DELIMITED = (".csv", ".tsv", ".txt")
+_MOST_NAMES = 100  # of unused columns, in one message
+_log = logging.getLogger("ral_recrit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """Data."""
+
+    data: tuple[str, ...] = flag(
+        (),
+        "what to train on: .jsonl, .json, .csv, .tsv, .txt, .xlsx or .parquet files, a "
+        "folder of them, or a hub data set as hf:OWNER/NAME[:CONFIG][@SPLIT]",
+    )
+    eval_data: tuple[str, ...] = flag((), "what to evaluate on; without it, part of --data")
+    question_column: str | None = flag(None, "the column of prompts, if it has an unusual name")
+    answer_column: str | None = flag(None, "the column of references, if it has an unusual name")
+    system: str | None = flag(None, "a system prompt for the rows that have none of their own")
+    encoding: str = flag("utf-8", "the encoding of text files, such as cp1252 or utf-16")
+    delimiter: str | None = flag(None, "one character, or 'tab'; without it, the header shows it")
+    decimal_mark: str | None = flag(None, "of the numbers that are answers", choices=(".", ","))
+    sheet: str | None = flag(None, "the sheet to read, if a workbook has several")
+    skip_columns: tuple[str, ...] = flag((), "not to be read, such as a `context` of no use")
+    answers_are: str | None = flag(
+        None, "how answers name options, if the file does not show it", choices=("letters", "texts")
+    )
+    index_base: int | None = flag(
+        None, "answers are indices of options, and the first option is this", choices=(0, 1)
+    )
+    answer_lists: str | None = flag(
+        None,
+        "of an answer that is a list, keep the first (aliases) or all",
+        choices=("first", "all"),
+    )
+
+    def __post_init__(self) -> None:
+        _check(self)
+
+
+def whole_row(example: Example) -> str:
+    return " \0 ".join([*(text for _, text in example.context), example.question, example.answer])
+
+
+def read_files(
+    settings: DataSettings,
+    columns: Columns,
+    convert: Callable[[Row], Example],
+    identity: Callable[[Example], str] = whole_row,
+    survey: Callable[[Iterable[Row]], Iterator[Row]] = iter,
+) -> Files:
+    """Every usable row in file order, less those whose `identity` came before.
+
+    `columns` are the task's usual names, which the flags replace. `convert` may raise Unusable
+    or Ambiguous. A source's rows pass through `survey`, which may look ahead.
+    """
+    columns = Columns(
+        (settings.question_column,) if settings.question_column else columns.question,
+        (settings.answer_column,) if settings.answer_column else columns.answer,
+        columns.needs_answer,
+    )
+
+    def read_together(*sources: str) -> list[Example]:
+        seen: set[bytes] = set()
+
+        def convert_once(row: Row) -> Example:
+            example = convert(row)
+            if settings.system and "system" in dict(example.context):
+                row.notes.add("the row keeps its own system prompt, and --system is not used")
+            example = with_system(example, settings.system)
+            if (key := fingerprint(identity(example))) in seen:
+                raise Unusable("a duplicate")
+            seen.add(key)
+            return example
+
+        return [
+            example
+            for source in sources
+            for example in _read(source, survey(_rows(source, settings, columns)), convert_once)
+        ]
+
+    files = Files(read_together(*settings.data), {})
+    for source in dict.fromkeys(settings.eval_data):
+        files.eval_data[_short_name(source, set(files.eval_data))] = read_together(source)
+    return files
+
+
+def with_system(example: Example, system: str | None) -> Example:
+    if not system or "system" in dict(example.context):
+        return example
+    return dataclasses.replace(example, context=(("system", system), *example.context))
+
+
+def _read(source: str, rows: Iterable[Row], convert: Callable[[Row], Example]) -> list[Example]:
+    examples: list[Example] = []
+    dropped: dict[str, list[str]] = defaultdict(list)  # reason -> places
+    noted: dict[str, list[str]] = defaultdict(list)
+    unused: dict[str, None] = {}
+    row = None
+    for row in rows:
+        try:
+            if _repeats_header(row):
+                raise Unusable("the header again")
+            examples.append(convert(row))
+        except Ambiguous as doubt:
+            raise UserError(f"{source}, {row.place}: {doubt}") from None
+        except (Unusable, RecursionError) as error:
+            reason = str(error) if isinstance(error, Unusable) else "a cell is nested too deeply"
+            dropped[reason].append(row.place)
+            continue
+        unused |= dict.fromkeys(row.unused())
+        for note in sorted(row.notes):
+            noted[note].append(row.place)
+        if len(examples) == 1:
+            _log.info(f"{source}: reading {_columns_in_use(row)}.")
+    if unused:
+        names = _some([repr(name[:60]) for name in unused], _MOST_NAMES)
+        _log.warning(f"{source}: columns not used: {names}.")
+    total = len(examples) + sum(map(len, dropped.values()))
+    for what, reasons in (("in", noted), ("dropped", dropped)):
+        for why, places in reasons.items():
+            count = f"{len(places):,} of {total:,} rows"
+            _log.warning(f"{source}: {what} {count}: {why} ({_some(places, 3)}).")
+    if not examples and "a duplicate" not in dropped:
+        raise UserError(f"{source} has no usable rows. {_diagnosis(row, dropped)}")
+    return examples
+
+
+def _rows(source: str, settings: DataSettings, columns: Columns) -> Iterator[Row]:
+    for count, (place, fields) in enumerate(_records(source, settings, columns), 1):
+        formats.check_size(source, rows=count)
+        for name in settings.skip_columns:
+            fields.pop(plain_name(name), None)
+        yield Row(fields, columns, settings, place)
+
+
+def _records(source: str, settings: DataSettings, columns: Columns) -> formats.Records:
+    if source.startswith(formats.HUB_PREFIX):
+        return formats.hub(source)
+    path = Path(source).expanduser()
+    if source and path.is_dir():
+        files = formats.in_folder(path)
+        if files[0].suffix.lower() in formats.TEXTS:
+            return formats.whole_texts(path, files, settings.encoding)
+        return (
+            (f"{file.relative_to(path)}, {place}", fields)
+            for file in files
+            for place, fields in _file_records(file, settings, columns)
+        )
+    if not path.is_file():
+        raise UserError(f"There is no file {source!r}. (A hub data set is written hf:OWNER/NAME.)")
+    formats.check_size(path, size=path.stat().st_size)
+    return _file_records(path, settings, columns)
+
+
+def _file_records(path: Path, settings: DataSettings, columns: Columns) -> formats.Records:
+    suffix, encoding = path.suffix.lower(), settings.encoding
+    may_be_lines = suffix == ".txt" and not (settings.delimiter or settings.answer_column)
+    if may_be_lines and not tables.has_header(path, columns, encoding):
+        return formats.lines(path, encoding)
+    if suffix in _DELIMITED:
+        delimiter = "\t" if settings.delimiter == "tab" else settings.delimiter
+        return tables.delimited(path, columns, encoding, delimiter, settings.decimal_mark)
+    if suffix in (".jsonl", ".ndjson"):
+        return formats.json_lines(path, encoding)
+    if suffix == ".json":
+        return formats.json_file(path, encoding, columns)
+    if suffix == ".xlsx":
+        return tables.workbook(path, columns, settings.sheet)
+    if suffix == ".parquet":
+        return formats.parquet(path)
+    raise UserError(f"{path}: save it as .jsonl, .json, .csv, .tsv, .txt, .xlsx or .parquet.")
+
+
+def _repeats_header(row: Row) -> bool:
+    """As it does in tables that were joined end to end."""
+    cells = [(name, cell) for name, cell in row.fields.items() if "#" not in name]
+    same = (isinstance(cell, str) and plain_name(cell[:200]) == name for name, cell in cells)
+    return bool(cells) and all(same)
+
+
+def _columns_in_use(row: Row) -> str:
+    names = {"questions": row.columns.question, "answers": row.columns.answer}
+    found = {role: row.column(known) for role, known in names.items()}
+    roles = {role: name for role, name in found.items() if name and plain_name(name) in row.used}
+    text = " and ".join(f"{role} from {name!r}" for role, name in roles.items())
+    others = row.used - {plain_name(name) for name in roles.values()}
+    also = ", ".join(repr(name.written) for name in row.fields if name in others)
+    return ", with ".join(filter(None, [text, also]))
+
+
+def _some(items: list[str], most: int) -> str:
+    return ", ".join(items[:most]) + (", ..." if items[most:] else "")
+
+
+def _diagnosis(last: Row | None, dropped: dict[str, list[str]]) -> str:
+    if last is None:
+        return "It is empty."
+    reasons = " ".join(f"At {places[0]}: {reason}." for reason, places in dropped.items())
+    answers = last.columns.answer if last.columns.needs_answer else ()
+    for role, known in (("answer", answers), ("question", last.columns.question)):
+        if known and not last.column(known):
+            has = ", ".join(name.written for name in last.fields)[:300]
+            return (
+                f"{reasons} It has the columns {has}, and none like {', '.join(known[:6])}. "
+                f"Name one with --{role}-column."
+            )
+    return reasons
+
+
+def _short_name(source: str, taken: set[str]) -> str:
+    """A name fit for a metric: the file's stem, numbered if another file has it."""
+    is_hub = source.startswith(formats.HUB_PREFIX)
+    stem = source.split("/")[-1] if is_hub else Path(source).absolute().stem
+    name = re.sub(r"[^\w.-]+", "_", stem)
+    numbered = (f"{name}_{number}" for number in range(2, len(taken) + 2))
+    return next(candidate for candidate in (name, *numbered) if candidate not in taken)
+
+
+def _check(settings: DataSettings) -> None:
+    """A flag that no file can use is refused: its user expects something of it."""
+    sources = [Path(source).expanduser() for source in settings.data + settings.eval_data]
+    suffixes = {source.suffix.lower() for source in sources}
+    needs = {"delimiter": _DELIMITED, "sheet": (".xlsx",)}
+    for field in dataclasses.fields(settings):
+        if getattr(settings, field.name) == field.default or field.name == "system":
+            continue
+        if not suffixes:
+            raise UserError(f"{spell(field.name)} needs --data or --eval-data.")
+        is_idle = field.name in needs and suffixes.isdisjoint(needs[field.name])
+        if is_idle and not any(source.is_dir() for source in sources):
+            raise UserError(
+                f"{spell(field.name)} is only for {', '.join(needs[field.name])} files."
+            )
+    if settings.answers_are and settings.index_base is not None:
+        raise UserError("Give --answers-are or --index-base, not both.")
+    delimiter = settings.delimiter
+    if delimiter not in (None, "tab") and not re.fullmatch(r'[^" \r\n]', delimiter or ""):
+        raise UserError(f"--delimiter must be one character or 'tab', not {delimiter!r}.")
+    try:
+        "".encode(settings.encoding)
+    except LookupError:
+        raise UserError(f"--encoding {settings.encoding} is unknown. Try cp1252.") from None

@@ -1,0 +1,120 @@
+"""The sampler's forward pass for any causal language model: transformers' own, with its cache.
+
+That cache is one left-padded rectangle, which rows can leave but not join. So each prefill starts
+a cohort with a cache of its own, and a decode step is one forward pass for each cohort.
+"""
+
+import copy
+import inspect
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from model import freezing
+from model.decoder import cache_values_per_token, unsupported
+from model.pages import BLOCK_SIZE
+from model.weights import Weights
+
+_MOST_COHORTS = 4
+
+
+@dataclass(eq=False)
+class _Cohort:
+    visible: Tensor  # [rows, tokens] 0 for padding
+    cache: Any = None
+
+
+class AnyDecoder:
+    """It answers the calls of `Decoder`. Blocks only bound its memory, so it ignores the tables."""
+
+    has_blocks = can_rewind = False
+
+    def __init__(self, lm: Any, dtype: torch.dtype, device: torch.device) -> None:
+        logging.getLogger("ral_recrit").warning(
+            f"note: this model uses {unsupported(lm.config)}, so it samples through transformers' "
+            "forward pass, which is slower than our own."
+        )
+        self.weights = Weights(lm, dtype, device, joined={}, may_pack=False)
+        # Thrice the keys and values: rows are padded, and the cache grows by being copied.
+        self.block_bytes = 3 * BLOCK_SIZE * cache_values_per_token(lm.config)
+        self.block_bytes *= self.weights.dtype.itemsize
+        config = copy.deepcopy(lm.config)
+        if config._attn_implementation != "eager":
+            config._attn_implementation = None  # the trainer's may know nothing of padding
+        with torch.device("meta"):  # an empty shell, to be filled from `weights`
+            self._lm = transformers.AutoModelForCausalLM.from_config(config).eval()
+        for module in self._lm.modules():
+            if isinstance(module, nn.Embedding):  # a borrowed one may be narrower
+                module.register_forward_hook(lambda _, __, out: out.to(self.weights.dtype))
+        self._arguments = inspect.signature(self._lm.forward).parameters
+        names = ("cache", "cache_params", "past_key_values")  # by version and architecture
+        self._cache_name = next((name for name in names if name in self._arguments), names[-1])
+        self._homes: dict[int, tuple[_Cohort, int]] = {}  # each slot's cohort, and its row there
+        self.refresh(lm)
+
+    @property
+    def is_full(self) -> bool:
+        return len({cohort for cohort, _ in self._homes.values()}) >= _MOST_COHORTS
+
+    def allocate(self, blocks: int) -> None:
+        self._homes = {}
+
+    def refresh(self, lm: Any) -> None:
+        self.weights.refresh(lm)
+        for prefix, module in self._lm.named_modules():
+            for name, empty in list(module.named_parameters(prefix, recurse=False)):
+                filled = nn.Parameter(self.weights.tensors[name].view(empty.shape), False)
+                setattr(module, name.rpartition(".")[2], filled)
+            for name, _ in list(module.named_buffers(prefix, recurse=False)):
+                setattr(
+                    module, name.rpartition(".")[2], lm.get_buffer(name).to(self.weights.device)
+                )
+            if type(module) in freezing.LINEAR:  # a subclass, such as a router, has its own ways
+                module.forward = lambda x, name=prefix: self._linear(x, name)
+
+    def prefill(
+        self, tokens: Tensor, lengths: Tensor, slots: Tensor, tables: Tensor, starts: object = None
+    ) -> Tensor:
+        positions = torch.arange(-tokens.shape[1], 0, device=tokens.device) + lengths[:, None]
+        cohort, positions = _Cohort((positions >= 0).long()), positions.clamp(min=0)
+        self._homes |= {slot: (cohort, row) for row, slot in enumerate(slots.tolist())}
+        return self._forward(cohort, tokens.gather(1, positions), positions)
+
+    def fork(self, slots: Tensor, to_slots: Tensor, blocks: Tensor, to_blocks: Tensor) -> None:
+        for slot, to_slot in zip(slots.tolist(), to_slots.tolist(), strict=True):
+            self._homes[to_slot] = self._homes[slot]  # the row is copied at the next step
+
+    def decode(self, tokens: Tensor, lengths: Tensor, slots: Tensor, tables: Tensor) -> Tensor:
+        members: dict[_Cohort, list[tuple[int, int, int]]] = {}
+        for place, slot in enumerate(slots.tolist()):
+            cohort, row = self._homes[slot]
+            members.setdefault(cohort, []).append((place, slot, row))
+        self._homes, order, logits = {}, [], []
+        for cohort, entries in members.items():
+            places, its_slots, rows = map(list, zip(*entries, strict=True))
+            if rows != list(range(len(cohort.visible))):
+                cohort.cache.reorder_cache(torch.tensor(rows, device=tokens.device))
+            cohort.visible = F.pad(cohort.visible[rows], (0, 1), value=1)
+            self._homes |= {slot: (cohort, row) for row, slot in enumerate(its_slots)}
+            logits.append(self._forward(cohort, tokens[places, None], lengths[places, None] - 1))
+            order += places
+        return torch.cat(logits)[torch.tensor(order).argsort()]
+
+    def _forward(self, cohort: _Cohort, tokens: Tensor, positions: Tensor) -> Tensor:
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        inputs = {name: value for name, value in optional.items() if name in self._arguments}
+        inputs[self._cache_name] = cohort.cache
+        # A model with no attention looks back only through its state, and masks only its input.
+        visible = cohort.visible if self.block_bytes else cohort.visible[:, -tokens.shape[1] :]
+        out = self._lm(input_ids=tokens, attention_mask=visible, use_cache=True, **inputs)
+        cohort.cache = getattr(out, self._cache_name)
+        return out.logits[:, -1]
+
+    def _linear(self, x: Tensor, name: str) -> Tensor:
+        out = self.weights.linear(x.reshape(-1, x.shape[-1]).to(self.weights.dtype), name)
+        return out.view(*x.shape[:-1], out.shape[1])

@@ -1,0 +1,85 @@
+"""Find a model on the hub, in a folder or in the toy's cache, and open its parts."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from safetensors import SafetensorError
+
+from cli import UserError
+from model.chat import Chat
+
+TOYS = ("toy", "toy-large")
+WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
+
+
+def load_config(name: str) -> Any:
+    """The language model's configuration. `name` is a hub id, a folder or "toy"."""
+    with opening(name) as source:
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+        raise UserError(
+            f"{name} is quantised, and only 16-bit and 32-bit weights can be used. Name the model "
+            "that it was made from; --lora-rank 16 trains that in little memory."
+        )
+    return config.get_text_config()
+
+
+def load_chat(name: str, think: bool = True) -> Chat:
+    config = load_config(name)
+    with opening(name) as source:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        stops = [getattr(config, "eos_token_id", None)]
+        with contextlib.suppress(OSError):  # not every model has a generation config
+            stops.append(transformers.GenerationConfig.from_pretrained(source).eos_token_id)
+    stop_ids = [int(stop) for ids in stops if ids is not None for stop in np.atleast_1d(ids)]
+    return Chat(tokenizer, getattr(config, "max_position_embeddings", 2**20), stop_ids, think)
+
+
+def load_pretrained(name: str) -> Any:
+    """The transformers model. Its weights are mapped from their files, not yet read into memory."""
+    load_config(name)  # refuses what cannot be used, before any weights are downloaded
+    with opening(name) as source:
+        lm, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source,
+            dtype="auto",
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"{name} has no weights for {missing[0]}. Name a whole causal language model."
+        )
+    return lm
+
+
+def weight_files(name: str) -> list[Path]:
+    """Of a model that has been loaded, so that they are on this machine."""
+    with opening(name) as source:
+        folder = Path(transformers.utils.cached_file(source, "config.json")).parent
+    return sorted(path for path in folder.glob("model*") if WEIGHT_FILE.fullmatch(path.name))
+
+
+@contextlib.contextmanager
+def opening(name: str) -> Iterator[str]:
+    """Where transformers finds the model, with its failures to load it put briefly."""
+    if name in TOYS:
+        from model import toy  # it trains with this package, so it cannot be imported above
+
+        name = str(toy.folder(name))
+    try:
+        yield name
+    except (OSError, ValueError, SafetensorError) as error:
+        remedy = (
+            "The folder must hold config.json, safetensors weights and a tokenizer."
+            if Path(name).is_dir()
+            else "Check the name, the network and, for a private model, `hf auth login`; "
+            "offline, name a model folder or `toy`."
+        )
+        cause = str(error).strip().split("\n")[0]
+        raise UserError(f"cannot load the model {name}: {cause}\n{remedy}") from error

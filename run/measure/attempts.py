@@ -1,0 +1,196 @@
+"""What RAL logs. The verifier is called here, and nothing computed here goes back into training."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from data.task import Task
+from model import ranks
+from run.measure import embeddings
+from run.measure.health import Monitor
+from run.run import Run
+from run.wording import Attempt
+
+_Rewards = Sequence[float | None]
+_MEASURED_IN_A_STEP = 32  # answers; they are embedded on the CPU
+
+
+def summarise(
+    task: Task, attempts: Sequence[Attempt], rewards: _Rewards | None
+) -> dict[str, float]:
+    """A figure that these attempts leave undefined is left out."""
+    valid = [
+        (index, a.example, a.answer) for index, a in enumerate(attempts) if a.answer is not None
+    ]
+    answers = Counter(answer for _, _, answer in valid)
+    metrics = {
+        "reward": _mean(reward for reward in rewards or () if reward is not None),
+        "valid": len(valid) / len(attempts),
+        "cut_off": _mean(not attempt.sample.stopped for attempt in attempts),
+        "length": _mean(len(attempt.sample.tokens) for attempt in attempts),
+        "shows_working": _mean(attempt.shows_working() for attempt in attempts),
+        "most_common": max(answers.values()) / len(valid) if valid else None,
+        "words": _mean(len(answer.split()) for _, _, answer in valid),
+        "reference_words": _mean(len(attempt.example.answer.split()) for attempt in attempts)
+        or None,
+        "length_auc": _auc(
+            [len(answer) for _, _, answer in valid],
+            [len(example.answer) for _, example, _ in valid if example.answer],
+        ),
+    }
+    reward_of = {
+        index: rewards[index] for index, _, _ in valid if rewards and rewards[index] is not None
+    }
+    if task.verify:
+        right = [attempt.is_right(task) for attempt in attempts]
+        working = [index for index, attempt in enumerate(attempts) if attempt.shows_working()]
+        metrics["accuracy"] = _mean(right)
+        metrics["accuracy_with_working"] = _mean(right[index] for index in working)
+        # Among answers with working, so that rejecting wild guesses earns the judge nothing.
+        metrics["judge_auc_with_working"] = _auc(
+            *(
+                [reward_of[i] for i in working if i in reward_of and right[i] == side]
+                for side in (True, False)
+            )
+        )
+    if task.distance and valid:
+        distance = {index: task.distance(example, answer) for index, example, answer in valid}
+        metrics["distance"] = _mean(distance.values())
+        metrics["median_distance"] = statistics.median(distance.values())
+        metrics["reward_distance_correlation"] = _correlation(
+            list(reward_of.values()), [distance[i] for i in reward_of]
+        )
+    if task.measure and valid:
+        measured = [task.measure(example, answer) for _, example, answer in valid]
+        metrics |= {name: _mean(row[name] for row in measured) for name in measured[0]}
+    return {name: value for name, value in metrics.items() if value is not None}
+
+
+class Reporter:
+    """Turns attempts into metrics, writes samples, and warns when the game breaks."""
+
+    def __init__(
+        self,
+        task: Task,
+        run: Run,
+        embedding_model: str,
+        group_size: int,
+        bounded: bool = True,
+        warm_start: int = 0,
+    ) -> None:
+        """`bounded`: a reward is a judge's probability, so it can saturate."""
+        self._task, self._run, self._group_size = task, run, group_size
+        imitates = bool(run.settings.supervised or warm_start) and not run.settings.eval_only
+        self._monitor, self._measures = Monitor(run.settings.prompts, bounded, imitates), None
+        references = [e.answer for e in task.train or task.held_out if e.answer]
+        if references and not task.verify and embedding_model != "none" and ranks.rank() == 0:
+            self._measures = embeddings.TextMeasures(references, embedding_model)
+            held_out = [example.answer for example in task.held_out]
+            self._held_out = self._measures._embed(held_out, embeddings.MOST_REFERENCES)
+        self._has_one_prompt = len({(e.context, e.question) for e in task.train}) == 1
+
+    def step(
+        self, step: int, attempts: Sequence[Attempt], rewards: _Rewards, others: dict[str, float]
+    ) -> dict[str, float]:
+        self._run.record(step, "train", _records(attempts, rewards)[: self._group_size])
+        metrics = summarise(self._task, attempts, rewards) | others
+        metrics["ungraded"] = sum(reward is None for reward in rewards)
+        stride = -(-len(attempts) // _MEASURED_IN_A_STEP)
+        valid = [(i, a.answer) for i, a in enumerate(attempts) if a.answer is not None][::stride]
+        groups = torch.tensor(
+            [i if self._has_one_prompt else i // self._group_size for i, _ in valid]
+        )
+        if self._measures and len(groups.unique()) > 1 and len(self._measures._references) > 1:
+            vectors = self._measures._embed([answer for _, answer in valid])
+            metrics["diversity"] = embeddings.diversity(vectors, groups)
+            references = self._measures._references
+            metrics["embedding_distance"] = embeddings.mean_distance(vectors, references, groups)
+        return self._watched(metrics)
+
+    def evaluation(
+        self,
+        attempts: Sequence[Attempt],
+        scores: _Rewards | None,
+        function_rewards: _Rewards | None = None,
+        loss: float | None = None,
+    ) -> dict[str, float]:
+        split = "eval/warm_start" if self._run.is_after_warm_start else "eval"
+        self._run.record(self._run.step, split, _records(attempts, scores))
+        metrics = summarise(self._task, attempts, scores)
+        rewarded = zip(attempts, function_rewards or (), strict=False)
+        own = _mean(r for attempt, r in rewarded if r is not None and attempt.answer is not None)
+        others = {"function_reward": own, "loss": loss}
+        metrics |= {name: value for name, value in others.items() if value is not None}
+        if self._measures:
+            vectors = self._measures._embed([a.answer for a in attempts if a.answer is not None])
+            metrics |= self._measures._of(vectors)
+            if len(vectors) > 1 and len(self._held_out) > 1:
+                metrics["embedding_distance"] = embeddings.mean_distance(vectors, self._held_out)
+        self._run.say_evaluation(_headline(metrics))
+        return ranks.gather(self._watched({f"eval/{k}": v for k, v in metrics.items()}))[0]
+
+    def _watched(self, metrics: dict[str, float]) -> dict[str, float]:
+        for warning in self._monitor.warnings(metrics):
+            ranks.say(warning)
+        return metrics
+
+
+def merit(
+    metrics: dict[str, float], attempts: Sequence[Attempt], function_rewards: _Rewards | None
+) -> _Rewards:
+    """The scores that choose best/. No judge has a say in them. None is a row with no answer."""
+    if function_rewards is not None:
+        rows = zip(attempts, function_rewards, strict=True)
+        return [None if a.answer is None else reward for a, reward in rows if reward is not None]
+    if "eval/accuracy" in metrics:
+        return [metrics["eval/accuracy"]]
+    # Three squared gaps to the held-out references: in meaning, in length, and in answering at all.
+    meaning = metrics.get("eval/embedding_distance", 1.0)
+    length = (metrics.get("eval/length_auc", 1.0) - 0.5) ** 2
+    return [-(meaning + length + (1 - metrics["eval/valid"]) ** 2)]
+
+
+def _records(attempts: Sequence[Attempt], rewards: _Rewards | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "question": a.example.question,
+            "reply": a.reply,
+            "answer": a.answer,
+            "reference": a.example.answer,
+            "reward": reward,
+        }
+        for a, reward in zip(attempts, rewards or [None] * len(attempts), strict=True)
+    ]
+
+
+def _headline(metrics: dict[str, float]) -> str:
+    names = ["accuracy", "valid", "shows_working", "accuracy_with_working"]
+    names.append("judge_auc_with_working")
+    if "accuracy" not in metrics:
+        names = ["valid", "words", "reference_words", "diversity", "reference_diversity"]
+        names += ["embedding_distance", "in_domain"]
+    names += ["function_reward", "loss"]
+    return ", ".join(
+        f"{name.replace('_', ' ')} {metrics[name]:.2f}" for name in names if name in metrics
+    )
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return statistics.fmean(values) if values else None
+
+
+def _auc(higher: Sequence[Any], lower: Sequence[Any]) -> float | None:
+    """The chance that one of `higher` is above one of `lower`; a tie counts half."""
+    if not higher or not lower:
+        return None
+    below, not_above = (np.searchsorted(np.sort(lower), higher, side) for side in ("left", "right"))
+    return float((below + not_above).mean() / (2 * len(lower)))
+
+
+def _correlation(xs: Sequence[Any], ys: Sequence[float]) -> float | None:
+    return statistics.correlation(xs, ys) if len(set(xs)) > 1 and len(set(ys)) > 1 else None

@@ -1,0 +1,1 @@
+"""What a run would need of memory and disk, found without its weights."""

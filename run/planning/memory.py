@@ -1,0 +1,235 @@
+"""How much memory and disk a run needs, worked out from the models' shapes."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from model import freezing, ranks, recompute, saving
+from model.compute import default_batch_tokens
+from model.decoder import cache_values_per_token
+from model.encoder import is_encoder
+from model.pages import SMALL_CACHE_BYTES
+from run.planning.shapes import config_of, sizes
+
+GIB = 2**30
+_JUDGE_PROMPT_TOKENS = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """The settings that memory and disk depend on, under their flags' names."""
+
+    model: str
+    eval_only: bool
+    supervised: bool
+    prompts: int
+    group_size: int
+    max_prompt_tokens: int
+    max_new_tokens: int
+    beta: float
+    reward: str
+    cache_tokens: int | None
+    batch_tokens: int | None
+    turns: int = 1
+    judge_model: str | None = None
+    judge_head: str = "verdict"
+    judge_decay: float = 0.0
+    warm_start: int = 0
+    lora_rank: int = 0
+    save_dtype: str = "float32"
+    gradient_checkpointing: str = "auto"
+    keep_checkpoints: int = 2
+
+
+class Machine(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    ranks: int
+    room: float  # bytes that a rank has
+
+
+def here(compute: Any) -> Machine:
+    dtype = getattr(torch, compute.dtype)
+    return Machine(compute.device, dtype, ranks.count(), of_device(compute.device))
+
+
+def of_device(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+    return ranks.host_memory()
+
+
+def held(plan: Plan, machine: Machine) -> dict[str, float]:
+    """Bytes that a rank holds for weights."""
+    trained, followers = _trained(plan), _followers(plan)
+    # By model and whether it is sharded: roles with the same key share a copy.
+    frozen: dict[tuple[str, bool], float] = {}
+    if plan.lora_rank or plan.eval_only:
+        frozen[plan.model, False] = _frozen_bytes(plan.model, machine)
+    elif _has_reference(plan) and not plan.warm_start:
+        frozen[plan.model, True] = _frozen_bytes(plan.model, machine) / machine.ranks
+    judge = judge_of(plan)
+    if judge and is_encoder(config_of(judge)):
+        frozen[judge, True] = 4 * (sizes(judge).whole - trained.get("judge", 0)) / machine.ranks
+    elif judge and (plan.lora_rank or "judge" not in trained or plan.judge_head == "likelihood"):
+        spread = 1 if judge == plan.model else machine.ranks
+        frozen[judge, judge != plan.model] = _frozen_bytes(judge, machine) / spread
+    spread = 1 if plan.lora_rank else machine.ranks
+    return {
+        "trained weights, gradients and Adam": 16 * sum(trained.values()) / spread,
+        "frozen and averaged weights": sum(frozen.values()) + 4 * followers / spread,
+        "the sampler's own weights": _sampler_bytes(plan, machine),
+    }
+
+
+def needed(plan: Plan, machine: Machine, prompt_tokens: int | None = None) -> dict[str, float]:
+    """Bytes on each rank at the peak, by use. `prompt_tokens` is the longest prompt's, if known.
+
+    On a GPU this is the least that will do: a run puts what is left to use, for speed.
+    """
+    config, on_gpu = config_of(plan.model), machine.device == "cuda"
+    sequences = min(256, max(32, -(-plan.prompts * plan.group_size // machine.ranks)))
+    replies = plan.turns * plan.max_new_tokens
+    prompt = min(prompt_tokens or plan.max_prompt_tokens, plan.max_prompt_tokens)
+    value_bytes = freezing.product_dtype(machine.dtype, machine.device).itemsize
+    per_token = value_bytes * cache_values_per_token(config)
+    full = sequences * (plan.max_prompt_tokens + replies) * per_token
+    cache = min(full, plan.cache_tokens * per_token if plan.cache_tokens else SMALL_CACHE_BYTES)
+    cache = max(cache, (prompt + replies) * per_token)
+
+    # The policy's rows and the judge's: the longest, and all that a rank has in a step.
+    rows = plan.prompts * plan.group_size / machine.ranks
+    passes = [0.0]
+    if not plan.eval_only:
+        passes.append(_pass(plan, machine, plan.model, prompt + replies, rows, machine.dtype))
+    if (judge := judge_of(plan)) and not is_encoder(config_of(judge)):
+        longest = prompt + plan.max_new_tokens + _JUDGE_PROMPT_TOKENS
+        passes.append(_pass(plan, machine, judge, longest, 2 * rows, torch.float32))
+    parts = held(plan, machine)
+    parts["recurrent states"] = sequences * 4 * _state_values(config) * _linear_layers(config)
+    if on_gpu:  # a large cache is given back while the models learn
+        idle = cache if plan.cache_tokens else full
+        parts["the KV cache, or one pass"] = max(
+            cache, max(passes) + idle * (idle <= machine.room / 16)
+        )
+        return parts | {"CUDA and its graphs": 1.25 * GIB, "NCCL": 1.5 * GIB * (machine.ranks > 1)}
+    export = min(saving.FILE_BYTES, exported_bytes(plan)) * bool(plan.lora_rank)
+    return parts | {
+        "the KV cache": cache,
+        "one pass, or the export": max(*passes, export),
+        "Python and PyTorch": 0.45 * GIB,
+    }
+
+
+def on_disk(plan: Plan) -> dict[str, float]:
+    """Bytes in the run's folder at its largest: an old checkpoint goes after a new one is whole."""
+    if plan.eval_only:
+        return {}
+    copies = 4 * _followers(plan)
+    if not plan.lora_rank and _has_reference(plan) and not plan.warm_start:
+        copies += 2 * sizes(plan.model).whole
+    if not plan.lora_rank and plan.judge_head == "likelihood" and (judge := judge_of(plan)):
+        copies += 2 * sizes(judge).whole
+    each, count = 12 * sum(_trained(plan).values()) + copies, plan.keep_checkpoints + 1
+    return {
+        f"{count} checkpoints": count * each,
+        "exported models": exported_bytes(plan),
+        "the best model": getattr(torch, plan.save_dtype).itemsize * sizes(plan.model).whole,
+    }
+
+
+def exported_bytes(plan: Plan) -> float:
+    """Of model/, judge/ and adapter/."""
+    if plan.eval_only:
+        return 0
+    weights = sum(sizes(name).whole for name in (plan.model, judge_of(plan)) if name)
+    adapters = plan.lora_rank * sizes(plan.model).adapters
+    return getattr(torch, plan.save_dtype).itemsize * weights + 4 * adapters
+
+
+def judge_of(plan: Plan) -> str | None:
+    has_judge = plan.reward in ("judge", "both", "frozen") and not plan.supervised
+    return plan.judge_model or plan.model if has_judge else None
+
+
+def _has_reference(plan: Plan) -> bool:
+    return bool(plan.beta) and not plan.eval_only and not plan.supervised
+
+
+def _trained(plan: Plan) -> dict[str, int]:
+    """Weights that learn, by role."""
+    roles = {"policy": plan.model, "judge": None if plan.reward == "frozen" else judge_of(plan)}
+    trained = {}
+    for role, name in roles.items():
+        if name and not plan.eval_only:
+            size = sizes(name)
+            trained[role] = plan.lora_rank * size.adapters or size.whole
+            if is_encoder(config_of(name)):
+                trained[role] = size.whole - size.head
+    return trained
+
+
+def _followers(plan: Plan) -> int:
+    """fp32 copies of trained weights: a judge's average, a reference after a warm start."""
+    trained = _trained(plan)
+    average = trained.get("judge", 0) * bool(plan.judge_decay)
+    return average + trained.get("policy", 0) * bool(_has_reference(plan) and plan.warm_start)
+
+
+def _frozen_bytes(name: str, machine: Machine) -> int:
+    in_files, weights = config_of(name).dtype or torch.float32, sizes(name).whole
+    return weights * freezing.storage_dtype(machine.dtype, in_files, weights).itemsize
+
+
+def _sampler_bytes(plan: Plan, machine: Machine) -> float:
+    size, value_bytes = (
+        sizes(plan.model),
+        freezing.product_dtype(machine.dtype, machine.device).itemsize,
+    )
+    # On a CPU, the matrices are also laid out anew for speed, and a tied head with them.
+    is_packed = machine.device == "cpu"
+    if not (plan.lora_rank or plan.eval_only):
+        return value_bytes * (
+            size.whole + size.head * (is_packed and config_of(plan.model).tie_word_embeddings)
+        )
+    is_small = machine.dtype == torch.float32 and size.whole <= freezing.SMALL_MODEL
+    return value_bytes * (
+        2 * plan.lora_rank * size.adapters + size.whole * (is_packed and is_small)
+    )
+
+
+def _pass(
+    plan: Plan, machine: Machine, name: str, longest: int, rows: float, dtype: torch.dtype
+) -> float:
+    """One micro-batch, forward and backward."""
+    config, size, frozen = config_of(name), sizes(name), bool(plan.lora_rank or plan.eval_only)
+    budget = plan.batch_tokens or default_batch_tokens(machine.device)
+    tokens = int(max(longest, min(budget, rows * longest)))
+    value_bytes = (freezing.product_dtype(dtype, machine.device) if frozen else dtype).itemsize
+    layer = recompute.layer_bytes(config, size.layer, tokens, value_bytes, frozen)
+    kept = size.layers if plan.gradient_checkpointing == "off" else 0
+    if plan.gradient_checkpointing == "auto" and machine.device != "cuda":
+        kept = min(size.layers, int(recompute.cpu_room(size.whole, frozen) // layer))
+    inputs = 4 * config.hidden_size * tokens * (size.layers - kept)
+    # Backward frees the kept layers before it recomputes one, whose gradients add half as much.
+    total = inputs + (max(kept, 1) + 0.5) * layer if not plan.eval_only else layer / 2
+    total += GIB / 2 * (machine.device == "cuda")  # a slice of the logits, or of a widened matrix
+    if not frozen:
+        total += 4 * size.head  # its gradient, before it is added to the sum so far
+    if machine.ranks == 1 or (frozen and name == plan.model):
+        return total
+    if frozen:  # the layer at work, the next, and the buffer that it is gathered in
+        return total + _frozen_bytes(name, machine) / size.whole * (3 * size.layer + size.head)
+    # A gathered weight, its gradient, and 4 bytes to reduce that in fp32.
+    return max(total + 2 * (2 * value_bytes + 4) * size.layer, (4 * value_bytes + 8) * size.head)
+
+
+def _linear_layers(config: Any) -> int:
+    return (getattr(config, "layer_types", None) or []).count("linear_attention")
+
+
+def _state_values(config: Any) -> int:
+    if not _linear_layers(config):
+        return 0
+    return config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim

@@ -1,0 +1,64 @@
+"""What a run shows at its end: one held-out answer before and after, and a picture."""
+
+from pathlib import Path
+from typing import Any
+
+from cli import UserError, display
+from data.reply import split_reasoning
+from run import folder, logs, plot
+
+_HEAD, _TAIL = 160, 80  # characters kept of a long text; an answer tends to be at its end
+_GRADES = {True: "right", False: "wrong", None: "not graded"}
+
+
+def finish(folder: Path) -> str:
+    return "\n".join([*_before_and_after(folder), *_models(folder), _picture(folder)])
+
+
+def _models(run: Path) -> list[str]:
+    held = [run / name for name in ("model", "adapter", "best") if (run / name).is_dir()]
+    return [f"{model}{folder.step_of(model)}" for model in held]
+
+
+def _before_and_after(folder: Path) -> list[str]:
+    """Always the first held-out row, however it went."""
+    first_rows = [rows[0] for rows in logs.evaluations(folder).values()]
+    if not first_rows:
+        return []
+    describe = _ral_answer if logs.config(folder)["script"] == "ral" else _recrit_answers
+    lines = [("prompt", first_rows[0]["question"]), ("reference", first_rows[0]["reference"])]
+    first_rows[1:1] = logs.warm_start_evaluation(folder)[:1]
+    for row in first_rows:
+        when = "warm start" if row["split"] == "eval/warm_start" else f"step {row['step']}"
+        if row["question"] != first_rows[0]["question"]:  # the run was resumed on other data
+            lines += [("prompt", row["question"]), ("reference", row["reference"])]
+        lines += [(when + label, text) for label, text in describe(row)]
+    table = display.table([(label, shorten(text)) for label, text in lines])
+    return ["The first held-out prompt:", *(f"  {line}" for line in table.split("\n"))]
+
+
+def _ral_answer(row: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(", no valid answer", row["reply"]) if row["answer"] is None else ("", row["answer"])]
+
+
+def _recrit_answers(row: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (f", {turn}, {_GRADES[right]}", split_reasoning(reply)[1] or reply)
+        for turn, reply, right in zip(
+            ("Initial", "Critic"), row["replies"], row["right"], strict=False
+        )
+    ]
+
+
+def shorten(text: str) -> str:
+    text = display.one_line(text)
+    return text if len(text) <= _HEAD + _TAIL + 7 else f"{text[:_HEAD]} [...] {text[-_TAIL:]}"
+
+
+def _picture(folder: Path) -> str:
+    try:
+        plot.draw([folder], folder / "plot.png")
+    except (UserError, OSError) as error:  # the training is done, and must not end in a failure
+        later = f"ral-recrit plot {folder} (in a checkout, python -m tools plot)"
+        return f"No picture: {error}\nTo draw it later: {later}"
+    return f"Picture: {folder / 'plot.png'}"

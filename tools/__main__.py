@@ -1,0 +1,3 @@
+from tools.launch import tools
+
+tools()

@@ -1,0 +1,308 @@
+"""Set runs or models side by side on held-out data: one table with intervals, and one picture.
+
+    ral-recrit compare runs/A runs/B
+    ral-recrit compare runs/A/best some/model --data examples.csv
+
+The task, the data and the sampling are the first run's, unless flags say otherwise. A run stands
+for its last step's model, and the model that it started from gets a row too. ReCrit runs are
+compared question by question, and so are two models under --sycophancy, with recrit.py's flags.
+"""
+
+import json
+import math
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import transformers
+
+import cli
+import model
+from cli import UserError, display, flag
+from data.files.reading import DataSettings
+from data.reply import split_reasoning
+from data.settings import TaskSettings
+from data.task import Example, Task
+from run import folder, logs, plot, provenance, report, tasks
+from run.measure import embeddings
+from run.wording import Attempt, Wording, as_judged
+from sampler import SamplerSettings
+from tools import answering, compare_dialogues, likeness
+from tools.answering import Values
+from tools.likeness import Figure, Texts
+
+_FLOOR = "real references"
+_FEWEST_ROWS, _SHOWN = 4, 3
+_COLUMNS = {  # name: title, decimals
+    "told_apart": ("told from real", 2),
+    "distance": ("distance", 3),
+    "diversity": ("diversity", 2),
+    "words": ("words", 1),
+    "bits_per_byte": ("bits a byte", 2),
+    "copied": ("copied", 2),
+    "valid": ("answered", 2),
+    "accuracy": ("right", 2),
+}
+_LEGEND = """\
+Brackets are 95% intervals. These embeddings see manner and topic, and none of them sees a false
+statement: a model that matches the last row reads like the references, and may still be wrong.
+told from real: the accuracy of a newly trained discriminator; 0.5 is chance.
+distance: between the mean embeddings of answers and held-out references, squared.
+diversity: the mean cosine distance between two answers.
+bits a byte: the model's surprise at the held-out references; lower is likelier.
+copied: the share of answers taken from a training reference.
+answered: the share of replies that end with an answer; the others count as far as they got."""
+
+_Figures = dict[str, Figure]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    """The comparison."""
+
+    task: str = flag("custom", "as in ral.py", choices=tuple(tasks.RAL_TASKS))
+    digits: int | None = flag(None, "multiply: of each factor", at_least=1, at_most=20)
+    think: bool = flag(False, "ask models that come from no run to reason first")
+    rows: int = flag(200, "held-out rows, at most", at_least=_FEWEST_ROWS, at_most=5000)
+    embedding_model: str = flag(
+        "sentence-transformers/all-mpnet-base-v2", "an encoder, best not the one that judged"
+    )
+    seed: int = flag(0, "of the draws", at_least=0)
+    out: str | None = flag(None, "a new file for the picture [compare.png, or compare-2.png ...]")
+    json: bool = flag(False, "end with the figures as one line of JSON")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    names, flags = answering.split_arguments(argv)
+    runs = [run for name in names if (run := answering.run_of(name))]
+    scripts = {logs.config(run)["script"] for run in runs}
+    if len(scripts) > 1:
+        raise UserError("RAL and ReCrit runs have no measure in common. Name runs of one kind.")
+    if "recrit" in scripts or "--sycophancy" in flags:
+        print(compare_dialogues.compare(names, [word for word in flags if word != "--sycophancy"]))
+        return
+    groups = _Settings, DataSettings, TaskSettings, SamplerSettings, model.Compute
+    given = cli.parse(flags, __doc__, *groups)
+    if not names:
+        raise UserError("name runs or models first, and then any flags. See --help.")
+    saved = answering.settings_of(runs[0] if runs else None)
+    own = {name: saved[name] for name in saved.keys() - {"embedding_model", "seed", "think"}}
+    values = own | ({"data": (), "eval_data": ()} if "data" in given else {}) | given
+    settings = cli.build(_Settings, values)
+    picture = plot.new_picture(Path(settings.out) if settings.out else None, "compare.png")
+
+    transformers.logging.disable_progress_bar()
+    writers = _writers(names, settings.think)
+    source = cli.build(DataSettings, values), cli.build(TaskSettings, values)
+    task = tasks.ral_task(settings.task, settings.digits, *source)
+    test = _Test(_unseen(task, runs, is_named="eval_data" in given), settings)
+    results, answers = {}, {}
+    for label, (name, think) in writers.items():
+        run = answering.run_of(name) if not label.startswith("start: ") else None
+        stored = logs.warm_start_evaluation(run) if run and _samples_alike(run, values) else []
+        if warm := test.of_stored(stored):
+            results[f"{run}, warm start alone"] = warm
+        print(f"Sampling {len(test.rows)} answers from {label} ...", file=sys.stderr)
+        results[label], answers[label] = test.of_model(name, think, values)
+    results[_FLOOR] = test.floor()
+
+    print(_side_by_side(test.rows, answers), _table(results), _LEGEND, sep="\n\n")
+    if temperature := cli.build(SamplerSettings, values).temperature:
+        print(f"Answers were drawn at temperature {temperature:g}; --temperature 0 is greedy.")
+    for label in writers:
+        if results[label]["valid"].value < 0.5:
+            print(f"Most replies of {label} end with no answer. Try a higher --max-new-tokens.")
+    try:
+        _draw(results, picture)
+        print(f"Picture: {picture}")
+    except (UserError, ValueError, OSError) as error:  # the table is worth having without it
+        print(f"No picture: {error}")
+    if settings.json:
+        print(json.dumps(results))
+
+
+def _unseen(task: Task, runs: Sequence[Path], is_named: bool) -> Task:
+    """Without the held-out rows that any of the runs trained on: its data may have been other."""
+    rows = task.held_out
+    for run in runs:
+        rows = provenance.unseen(rows, task.train, run)
+        if not (provenance.trained_marks(run) or is_named):  # only what it held out is sure
+            stored = logs.evaluations(run).values()
+            safe = [{(row["question"], row["reference"]) for row in each} for each in stored]
+            rows = [row for row in rows if all((row.question, row.answer) in s for s in safe)]
+    if left_out := len(task.held_out) - len(rows):
+        print(f"Left out: {left_out:,} held-out rows that a run may have trained on.")
+    return replace(task, held_out=rows)
+
+
+def _samples_alike(run: Path, values: Values) -> bool:
+    saved = answering.settings_of(run)
+    return all(saved.get(name) == values.get(name) for name in ("temperature", "top_k", "top_p"))
+
+
+def _writers(names: Sequence[str], think: bool) -> dict[str, tuple[str, bool]]:
+    """By its row's label: a model, and whether it thinks. The runs' starting models come first."""
+    starts, named = {}, {}
+    for name in names:
+        run = answering.run_of(name)
+        saved = answering.settings_of(run)
+        thinks = not saved["no_think"] if run else think
+        if run and (start := saved["model"]) not in names:
+            began_with = logs.config(run).get("weights", {}).get("model")
+            if Path(start).is_dir() and began_with not in (None, provenance.weights_digest(start)):
+                print(f"{start} has changed since {run} started from it, so it gets no row.")
+            else:
+                starts[f"start: {Path(start).name}"] = start, thinks
+        source = folder.model_of(Path(name)) if run == Path(name) else Path(name)
+        source_name = str(source) if run else name
+        model.load_config(source_name)  # a wrong name fails now, not after minutes of sampling
+        named[name + folder.step_of(source)] = source_name, thinks
+    return starts | named
+
+
+class _Test:
+    """The held-out rows, and what every set of answers is measured against."""
+
+    def __init__(self, task: Task, settings: _Settings) -> None:
+        rng, pool = random.Random(0), task.held_out
+        if not task.train:  # half are kept back to be the floor
+            pool = rng.sample(pool, len(pool))
+            pool, others = pool[::2], pool[1::2]
+        else:
+            others = task.train
+        count = min(len(pool), len(others), settings.rows)
+        if count < _FEWEST_ROWS:
+            raise UserError(f"{count} held-out rows are too few to compare on. Give --eval-data.")
+        self.task, self.rows, self._others = (
+            task,
+            rng.sample(pool, count),
+            rng.sample(others, count),
+        )
+        self._encoder = embeddings.load_encoder(settings.embedding_model)
+        self._encoder.check_reads([row.answer for row in self.rows], "--embedding-model")
+        self._references = self._texts(self.rows, [row.answer for row in self.rows])
+        self._known = likeness.phrases([row.answer for row in task.train])
+
+    def floor(self) -> _Figures:
+        answers = [row.answer for row in self._others]
+        return self._figures(self._texts(self._others, answers), list(range(len(answers))), own=1)
+
+    def of_model(self, name: str, think: bool, values: Values) -> tuple[_Figures, list[str]]:
+        chat, task = model.load_chat(name, think), self.task
+        wording = Wording(chat, task.parse, task.untagged_instruction)
+        writer = model.load(name, cli.build(model.Compute, values), frozen=True)
+        rows = answering.fitting(self.rows, wording, values)
+        by_row = {id(a.example): a for a in answering.answer(writer, wording, rows, values)}
+        attempts = [by_row.get(id(row)) for row in self.rows]
+        figures = self._of_replies({i: (a.answer, a.reply) for i, a in enumerate(attempts) if a})
+        figures["bits_per_byte"] = _bits_per_byte(writer, wording, rows)
+        shown = [a and _shown(a) for a in attempts[:_SHOWN]]
+        return figures, [text or "[too long a prompt]" for text in shown]
+
+    def of_stored(self, samples: logs.Rows) -> _Figures:
+        """Of a model that is gone, from those of the rows that a run has its answers to."""
+        stored = {(s["question"], s["reference"]): (s["answer"], s["reply"]) for s in samples}
+        keys = [(row.question, row.answer) for row in self.rows]
+        replies = {index: stored[key] for index, key in enumerate(keys) if key in stored}
+        return self._of_replies(replies) if len(replies) >= _FEWEST_ROWS else {}
+
+    def _of_replies(self, replies: dict[int, tuple[str | None, str]]) -> _Figures:
+        """From the (answer, reply) to each row, by its index."""
+        valid = {index: answer for index, (answer, _) in replies.items() if answer is not None}
+        figures = {"valid": likeness.share(len(valid), len(replies))}
+        if verify := self.task.verify:
+            right = sum(verify(self.rows[index], answer) for index, answer in valid.items())
+            figures["accuracy"] = likeness.share(right, len(replies))
+        said = {i: answer or split_reasoning(reply)[1] for i, (answer, reply) in replies.items()}
+        said = {index: text for index, text in said.items() if text}
+        if len(said) >= _FEWEST_ROWS:
+            texts = self._texts([self.rows[index] for index in said], list(said.values()))
+            figures |= self._figures(texts, list(said))
+        return figures
+
+    def _figures(self, answers: Texts, rows: list[int], own: int = 0) -> _Figures:
+        words = torch.tensor([float(len(text.split())) for text in answers.texts])
+        figures = {
+            "told_apart": likeness.told_apart(answers, self._references.at(rows)),
+            "distance": likeness.distance(answers.vectors, self._references.vectors),
+            "diversity": likeness.diversity(answers.vectors),
+            "words": likeness.ratio(words, torch.ones_like(words)),
+        }
+        if self._known:
+            figures["copied"] = likeness.copied(answers.texts, self._known, own)
+        return figures
+
+    @torch.no_grad()
+    def _texts(self, rows: Sequence[Example], answers: Sequence[str]) -> Texts:
+        questions = [as_judged(self.task, row, row.answer)[0] for row in rows]
+        distinct, vectors = list(dict.fromkeys(questions)), self._encoder.embed(answers)
+        asked = self._encoder.embed(distinct)[[distinct.index(text) for text in questions]]
+        return Texts(answers, vectors, (asked * vectors).sum(1))
+
+
+def _shown(attempt: Attempt) -> str:
+    why = "no answer" if attempt.sample.stopped else "cut off"
+    return attempt.answer or f"[{why}] {attempt.reply}"
+
+
+@torch.no_grad()
+def _bits_per_byte(writer: model.Model, wording: Wording, examples: Sequence[Example]) -> Figure:
+    """By the byte, so that models with different tokenizers compare."""
+    pairs = [(wording.answer_alone(example), example) for example in examples]
+    pairs = [pair for pair in pairs if sum(map(len, pair[0])) <= wording.chat.context]
+    rows, nats = [row for row, _ in pairs], torch.zeros(len(pairs))
+    lengths = [len(prompt) + len(answer) for prompt, answer in rows]
+    for batch in writer.micro_batches(lengths, [prompt for prompt, _ in rows]):
+        logprobs, _ = writer.logprobs([rows[row] for row in batch])
+        by_row = logprobs.cpu().split([len(rows[row][1]) for row in batch])
+        nats[batch] = torch.stack([-tokens.sum() for tokens in by_row])
+    sizes = torch.tensor([float(len(example.answer.encode())) for _, example in pairs])
+    return likeness.ratio(nats / math.log(2), sizes)
+
+
+def _columns(results: dict[str, _Figures]) -> list[str]:
+    return [name for name in _COLUMNS if any(name in row for row in results.values())]
+
+
+def _table(results: dict[str, _Figures]) -> str:
+    def cell(figures: _Figures, name: str) -> str:
+        form = "{:.Nf} ({:.Nf}, {:.Nf})".replace("N", str(_COLUMNS[name][1]))
+        return form.format(*figures[name]) if name in figures else "-"
+
+    names = _columns(results)
+    rows = [[label, *(cell(row, name) for name in names)] for label, row in results.items()]
+    return display.table([["", *(_COLUMNS[name][0] for name in names)], *rows])
+
+
+def _side_by_side(rows: Sequence[Example], answers: dict[str, list[str]]) -> str:
+    """Always the first rows, however they went."""
+    tables = []
+    for index, row in enumerate(rows[:_SHOWN]):
+        lines = [("prompt", row.question), ("reference", row.answer)]
+        lines += [(label, texts[index]) for label, texts in answers.items()]
+        tables.append(display.table([(label, report.shorten(text)) for label, text in lines]))
+    return "\n\n".join(tables)
+
+
+def _draw(results: dict[str, _Figures], out: Path) -> None:
+    figure = cli.import_extra("matplotlib.figure", "A picture").Figure(layout="constrained")
+    names = [name for name in _columns(results) if name != "valid"]
+    cells, labels = plot.grid(figure, len(names)), list(map(display.one_line, results))
+    for axes, name in zip(cells, names, strict=True):
+        for place, (label, figures) in enumerate(results.items()):
+            if name in figures:
+                value, low, high = figures[name]
+                colour = "0.3" if label == _FLOOR else f"C{place}"
+                axes.plot([low, high], [place, place], color=colour, alpha=0.4, linewidth=5)
+                axes.plot(value, place, "o", color=colour)
+        if name in results[_FLOOR]:
+            axes.axvline(results[_FLOOR][name].value, color="0.3", linestyle=":", linewidth=1)
+        shown = labels if axes.get_subplotspec().is_first_col() else [""] * len(labels)
+        axes.set_yticks(range(len(labels)), shown, parse_math=False)
+        axes.set_ylim(len(labels) - 0.5, -0.5)
+        axes.set_title(_COLUMNS[name][0], loc="left", fontsize=11)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(out, dpi=150, bbox_inches="tight")

@@ -1,0 +1,115 @@
+"""Answer with a run's last model, asked as in training: the same instruction, system prompt and
+thinking. Name RUN/best for the model of its best evaluation.
+
+It gives its likeliest answer. It samples as in training if there are several --samples, if the
+prompts are all alike, or if a flag of sampling is given.
+
+    ral-recrit generate RUN "A prompt"           prints the answer
+    ral-recrit generate RUN --samples 5          for a run that had one fixed prompt
+    ral-recrit generate RUN --data prompts.txt   prints a JSON line for each answer
+"""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import transformers
+
+import cli
+import model
+from cli import UserError, display, flag
+from data.files.reading import DataSettings
+from data.settings import TaskSettings
+from data.task import ANSWER_INSTRUCTION, Example
+from data.tasks import biomed, custom, nih
+from model.chat import Chat
+from run import folder, logs, tasks
+from run.wording import Attempt, Wording
+from sampler import SamplerSettings
+from tools import answering
+from tools.answering import Values
+
+_WRITING = {"biomed": biomed, "nih": nih, "custom": custom}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    """What to answer."""
+
+    prompt: str | None = flag(None, "the question; for an nih run, a grant's title")
+    samples: int = flag(1, "answers to each prompt", at_least=1)
+    seed: int = flag(0, "of the draws", at_least=0)
+    json: bool = flag(False, "print JSON lines, with the whole reply, for one prompt too")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words, flags = answering.split_arguments(argv)
+    given = cli.parse(flags, __doc__, _Settings, DataSettings, SamplerSettings, model.Compute)
+    if not 1 <= len(words) <= 2 - ("prompt" in given):
+        raise UserError('name a run first, then at most one "prompt in quotes". See --help.')
+    given |= {"prompt": words[1]} if words[1:] else {}
+    run = answering.run_of(words[0]) or Path(words[0])
+    is_ral, saved = logs.config(run)["script"] == "ral", answering.settings_of(run)
+    saved |= {} if is_ral else {"task": None}
+    settings, examples = cli.build(_Settings, given), _examples(saved, given)
+
+    transformers.logging.disable_progress_bar()
+    name = str(folder.model_of(run) if answering.is_run(Path(words[0])) else words[0])
+    values = saved | {"seed": 0} | given
+    if not _calls_for_sampling(run, examples, given):
+        values["temperature"] = 0.0
+    how = f"at temperature {values['temperature']:g}" if values["temperature"] else "greedily"
+    print(f"Answering with {name}{folder.step_of(Path(name))}, {how}.", file=sys.stderr)
+    wording = _wording(model.load_chat(name, think=not saved["no_think"]), saved)
+    writer = model.load(name, cli.build(model.Compute, given), frozen=True)
+    repeated = [example for example in examples for _ in range(settings.samples)]
+    for attempt in answering.answer(writer, wording, repeated, values):
+        _print(attempt, as_json=settings.json or "data" in given)
+
+
+def _calls_for_sampling(run: Path, examples: Sequence[Example], given: Values) -> bool:
+    if given.keys() & {"temperature", "top_k", "top_p", "seed"} or given.get("samples", 1) > 1:
+        return True
+    held_out = next(iter(logs.evaluations(run).values()), [])
+    prompts = [(e.context, e.question) for e in examples], [row["question"] for row in held_out]
+    return any(len(each) > 1 and len(set(each)) == 1 for each in prompts)
+
+
+def _examples(saved: Values, given: Values) -> list[Example]:
+    task, sentences = saved["task"], saved.get("first_sentences", 0)
+    system = given.get("system", saved.get("system"))
+    if "data" in given and "prompt" in given:
+        raise UserError("give a prompt or --data, not both.")
+    if "data" in given:
+        rows = custom.read_prompts(cli.build(DataSettings, given | {"system": system}))
+    else:
+        fixed = biomed._prompt(sentences) if task == "biomed" else saved.get("prompt")
+        if not (question := given.get("prompt", fixed) or "").strip():
+            raise UserError('give a "prompt in quotes", or a file of prompts with --data.')
+        rows = [Example(question, "", context=(("system", system),) if system else ())]
+    if task in ("nih", "custom"):
+        return [replace(row, question=_WRITING[task]._ask(row.question, sentences)) for row in rows]
+    return rows
+
+
+def _wording(chat: Chat, saved: Values) -> Wording:
+    name, sentences = saved["task"], saved.get("first_sentences", 0)
+    if name is None:  # ReCrit asks for an answer block with thinking on or off
+        return Wording(chat, lambda text, _: text, ANSWER_INSTRUCTION)
+    if name in _WRITING:
+        return Wording(chat, lambda text, _: _WRITING[name]._canonical(text, sentences) or None)
+    task = tasks.ral_task(name, saved.get("digits"), DataSettings(), TaskSettings())
+    return Wording(chat, task.parse, task.untagged_instruction)
+
+
+def _print(attempt: Attempt, as_json: bool) -> None:
+    if as_json:
+        row = {"question": attempt.example.question, "answer": attempt.answer}
+        display.print_json(row | {"reply": attempt.reply})
+        return
+    if attempt.answer is None:
+        why = "holds no answer" if attempt.sample.stopped else "was cut off: raise --max-new-tokens"
+        print(f"This reply {why}.", file=sys.stderr)
+    lines = (attempt.answer or attempt.reply).expandtabs(4).split("\n")
+    print("\n".join(display.HARMFUL.sub("\ufffd", line) for line in lines))

@@ -1,0 +1,114 @@
+"""How like the references a set of answers is: the figures of `compare`, with 95% intervals."""
+
+import re
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from cli.display import Z_95, wilson
+from run.measure import embeddings
+
+_FOLDS, _RIDGE = 10, 1.0
+_BUCKETS = 2**14  # that runs of three characters are hashed into
+_COPIED_WORDS = 8
+
+
+class Figure(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+class Texts(NamedTuple):
+    texts: Sequence[str]
+    vectors: Tensor  # [texts, width], of unit length
+    fit: Tensor  # [texts]: the cosine between each and its question
+
+    def at(self, rows: list[int]) -> "Texts":
+        return Texts([self.texts[row] for row in rows], self.vectors[rows], self.fit[rows])
+
+
+def share(count: float, total: int) -> Figure:
+    return Figure(count / total, *wilson(count, total))
+
+
+def ratio(tops: Tensor, bottoms: Tensor) -> Figure:
+    """sum(tops) / sum(bottoms), from independent rows."""
+    value = tops.sum() / bottoms.sum()
+    return _around(value.item(), (tops - value * bottoms) / bottoms.mean())
+
+
+def diversity(vectors: Tensor) -> Figure:
+    to_others = (vectors @ vectors.sum(0) - 1) / (len(vectors) - 1)
+    return _around(embeddings.diversity(vectors), 2 * to_others)
+
+
+def distance(vectors: Tensor, references: Tensor) -> Figure:
+    gap = vectors.mean(0) - references.mean(0)
+    pulls = (2 * (side @ gap) for side in (vectors, references))
+    return _around(embeddings.mean_distance(vectors, references), *pulls)
+
+
+def told_apart(answers: Texts, references: Texts) -> Figure:
+    """The accuracy of a new discriminator, on rows that it was not fitted to. 0.5 is chance.
+
+    It is kernel ridge regression on meaning, spelling, length and fit. Row i of both sides shares
+    a fold, so that having met a question never helps with its other answer.
+    """
+    texts, count = [*answers.texts, *references.texts], len(answers.texts)
+    vectors, spelling = torch.cat([answers.vectors, references.vectors]), _spelling(texts)
+    length = torch.tensor([1.0 + len(text) for text in texts]).log()
+    kernel = vectors @ vectors.T + spelling @ spelling.T
+    kernel += _closeness(length) + _closeness(torch.cat([answers.fit, references.fit]))
+    labels = torch.tensor([-1.0, 1.0]).repeat_interleave(count)
+    folds, right = torch.arange(count).repeat(2) % _FOLDS, 0
+    for fold in folds.unique():
+        seen, unseen = folds != fold, folds == fold
+        fitted = kernel[seen][:, seen] + _RIDGE * torch.eye(int(seen.sum()))
+        guesses = kernel[unseen][:, seen] @ torch.linalg.solve(fitted, labels[seen])
+        right += int(((guesses > 0) == (labels[unseen] > 0)).sum())
+    return share(right, 2 * count)
+
+
+def phrases(references: Sequence[str]) -> Counter[tuple[str, ...]]:
+    """How many of the references hold each run of eight words."""
+    return Counter(run for text in references for run in _runs(text))
+
+
+def copied(answers: Sequence[str], known: Counter[tuple[str, ...]], own: int = 0) -> Figure:
+    """An answer is a copy if half its runs of eight words are known; a shorter one, if it is known
+    whole. `own` is 1 for texts that were themselves counted."""
+    runs = map(_runs, answers)
+    return share(sum(2 * sum(known[run] > own for run in r) >= len(r) for r in runs), len(answers))
+
+
+def _runs(text: str) -> set[tuple[str, ...]]:
+    words = re.findall(r"\w+", text.casefold())
+    starts = range(max(1, len(words) - _COPIED_WORDS + 1))
+    return {tuple(words[start : start + _COPIED_WORDS]) for start in starts}
+
+
+def _spelling(texts: Sequence[str]) -> Tensor:
+    """Which runs of three characters each text holds. Encoders overlook case and punctuation."""
+    held = torch.zeros(len(texts), _BUCKETS)
+    for row, text in enumerate(f"\0{text}\0" for text in texts):
+        runs = {text[start : start + 3] for start in range(len(text) - 2)}
+        held[row, [zlib.crc32(run.encode()) % _BUCKETS for run in runs]] = 1
+    return normalize(held)
+
+
+def _closeness(values: Tensor) -> Tensor:
+    z = values / (values.std() + 1e-3)
+    return torch.exp(-((z[:, None] - z) ** 2) / 2) / 4
+
+
+def _around(value: float, *influences: Tensor) -> Figure:
+    """Each of `influences` is what the rows of one independent sample add to the value."""
+    half = Z_95 * sum(rows.var().item() / len(rows) for rows in influences) ** 0.5
+    # None of these figures can be negative, though an unbiased estimate of one can.
+    return Figure(*(max(0.0, value + side) for side in (0, -half, half)))
