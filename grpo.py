@@ -9,6 +9,8 @@ For each of its tokens, with r = p / p_sampler and d = log p_reference - log p:
 
     loss = -min(r A, clip(r, 1 - e_low, 1 + e_high) A) + beta (exp(d) - d - 1)
 
+The optimizer is AdamW, with weight decay 0.01, on the gradient clipped to norm 1.
+
     python grpo.py    # train the toy model to multiply, rewarded by the verifier
 """
 
@@ -31,9 +33,9 @@ GAP_BOUNDS = {torch.float32: 0.005, torch.bfloat16: 0.15}
 _Rewards = Sequence[float | None] | Sequence[Sequence[float | None]]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class GRPOSettings:
-    """The policy update."""
+    """The policy update. Each script's Settings gives some of these its own defaults."""
 
     group_size: int = flag(8, "completions sampled for each prompt", at_least=1)
     lr: float = flag(1e-6, "the policy's learning rate", at_least=0)
@@ -141,6 +143,11 @@ class GRPO:
         """What a checkpoint holds."""
         frozen = self._reference.weights().items() if self._reference else ()
         return self.optimizer.tensors() | {f"{name}:reference": weight for name, weight in frozen}
+
+    def reset_reference(self) -> None:
+        """Measure the KL term from the policy as it is now."""
+        for name, weight in self._reference.weights().items() if self._reference else ():
+            weight.data.copy_(self.policy.weights()[name].data)
 
     def _advantages(self, rewards: _Rewards) -> list[list[float]]:
         """[trajectories, rewards of each]: reward - group mean, divided by the deviation or not."""
@@ -266,9 +273,9 @@ def main() -> None:
 
     import model
     import sampler
+    from data import multiply
     from data.reply import answer_block
     from data.task import ANSWER_INSTRUCTION
-    from data.tasks import multiply
 
     torch.set_num_threads(1)  # the toy is too small to gain from more
     compute, chat, task = model.Compute(), model.load_chat("toy"), multiply.load(digits=2)

@@ -1,11 +1,10 @@
 """RAL: learn from good examples alone, rewarded by a judge that learns to tell them from yours.
 
-The generator reasons, then answers. The judge reads the answer, never the reasoning, and says how
-likely it is to be a real reference. That is the reward, and both models learn at every step. A
-task's verifier only measures, unless --reward names it. --reward-fn adds a reward of your own.
+The generator reasons, then answers. The judge (judge.py) reads the question and the answer, never
+the reasoning, and says how likely that is to be a real reference. This is the reward, and both
+models learn at every step. A task's verifier only measures, unless --reward names it.
 
-Paper: arXiv 2610.38851. We use GRPO's clipped loss, keep replay on, and show the judge each answer
-in one canonical spelling; docs/differences.md says why.
+Paper: arXiv 2610.38851. docs/differences.md lists where we depart from it.
 
     python ral.py --task multiply
     python ral.py --task custom --data examples.csv
@@ -18,50 +17,67 @@ if __name__ == "__main__":
     explain_errors()  # before the slow imports, which Ctrl-C may interrupt
 
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import judge
 import model
 import sampler
 from cli import UserError, flag
-from data.files.reading import DataSettings
-from data.settings import WARM_START_LR, TaskSettings
+from data.reply import answer_block, split_reasoning
+from data.settings import TaskSettings
 from data.task import Example, Task
 from grpo import GRPO, GRPOSettings, Turn
-from judge import Judge, JudgeSettings, Pair
-from model import supervised
-from run import ral_setup, tasks
-from run.folder import exporting
-from run.measure.attempts import Reporter, merit
-from run.run import Run, RunSettings, prompt_room
-from run.start import check_models, start
-from run.wording import Attempt, Wording, as_judged
-from sampler import SamplerSettings
+from judge import Judge, JudgeSettings, Pair, load_judge
+from model import Chat, Compute, supervised
+from run import fitting, inputs, start
+from run.measure.attempts import Reporter
+from run.run import Run
+from run.settings import RunSettings
+from sampler import Sample, SamplerSettings
 
-_Rewards = list[float | None]  # None: missing, as when a remote call fails; it teaches nothing
-_Metrics = dict[str, float]
+# One of these follows each question. The toy model knows only the first.
+INSTRUCTION = "\nReason first, then give only your final answer inside <answer></answer>."
+BRIEF_INSTRUCTION = "\nReason briefly, then give only your final answer inside <answer></answer>."
+
+Rewards = list[float | None]  # None is missing, as when a remote call fails: it teaches nothing
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """RAL."""
+@dataclass(kw_only=True)
+class Settings(TaskSettings, RunSettings, JudgeSettings, GRPOSettings, SamplerSettings, Compute):
+    """RAL. These defaults are those of `python ral.py --task multiply` with no GPU.
 
-    task: str = flag("multiply", "what to learn", choices=tuple(tasks.RAL_TASKS))
-    digits: int | None = flag(None, "multiply: of each factor", at_least=1, at_most=20)
+    run/presets.py has the table of what other tasks and machines change.
+    """
+
+    script = "ral"
+
+    model: str = "toy"
+    steps: int | None = 400
+    prompts: int = 16
+    group_size: int = 8
+    max_new_tokens: int = 48
+    eval_every: int = 50
+    # The generator's loss.
+    lr: float = 2e-5
+    advantages: str = "centred"
+    averaging: str = "token"
+    beta: float = 0.0
+    # The judge's game.
+    judge_lr: float = 6e-4
+    gate_threshold: float = 0.9
+    max_skips: int = 20
+    judge_decay: float = 0.95
+
     judge_model: str | None = flag(
-        None, "a causal language model, a text encoder or `toy-large` [a copy of --model]"
+        None,
+        "a causal language model, a text encoder or `toy-large`; without it, a copy of --model",
     )
     warm_start: int = flag(0, "supervised steps on the references, before the game", at_least=0)
-    warm_start_lr: float = flag(WARM_START_LR, "their rate, and that of --supervised", at_least=0)
+    warm_start_lr: float = flag(1e-3, "their rate, and that of --supervised", at_least=0)
     vary_references: bool = flag(
         False, "set each attempt against any reference of its prompt, not all against one"
-    )
-    reward_fn: str | None = flag(
-        None,
-        "FILE.py[:function], by default reward(question, answer, reference) -> float or None. It "
-        "sets --reward function, which is it alone, or is added to another that --reward names",
     )
     reward: str = flag(
         "judge",
@@ -78,268 +94,308 @@ class Settings:
         "measures diversity and domain where there is no verifier; or `none`",
     )
 
-    def __post_init__(self) -> None:
-        if (self.reward == "remote" or self.judge_url) and not (
-            self.reward == "remote" and self.judge_url and self.judge_model
-        ):
+    @property
+    def judge(self) -> str | None:
+        """The name of the model that judges on this machine, if one does."""
+        has_one = self.reward in ("judge", "both", "frozen") and not self.supervised
+        return self.judge_model or self.model if has_one else None
+
+    @property
+    def needs_references(self) -> bool:
+        return self.reward != "function" or self.supervised or self.warm_start > 0
+
+    def check(self) -> None:
+        remote = self.reward == "remote", bool(self.judge_url)
+        if any(remote) and not (all(remote) and self.judge_model):
             raise UserError("--reward remote and --judge-url go together, with --judge-model.")
         if self.reward == "function" and not self.reward_fn:
             raise UserError("--reward function needs --reward-fn FILE.py.")
+        if self.reward == "both" and self.judge_reward == "log-odds":
+            raise UserError("--reward both multiplies by a probability. Leave out --judge-reward.")
 
 
-class _Flags(NamedTuple):
-    ral: Settings
-    run: RunSettings
-    data: DataSettings
-    task: TaskSettings
-    sampling: SamplerSettings
-    update: GRPOSettings
-    judging: JudgeSettings
-    compute: model.Compute
+# What the generator is asked, and what counts as its answer.
 
 
-class _RAL:
-    """The method, then its baselines, then the loading of what they need."""
+def instruction(task: Task, settings: Settings) -> str:
+    """Under --no-think it is the task's own, and most tasks have none."""
+    if settings.no_think:
+        return task.untagged_instruction
+    return BRIEF_INSTRUCTION if settings.brief else INSTRUCTION
 
-    def train(self) -> None:
-        run, group_size = self.run, self.flags.update.group_size
-        for step in run.remaining_steps():
+
+def read_answer(reply: str, task: Task, settings: Settings) -> str | None:
+    """A finished reply's one <answer> block or, under --no-think, all of a reply that has none.
+
+    The task gives it one spelling, so that commas or spaces do not give it away: "1,786" is "1786".
+    """
+    text = answer_block(reply)
+    if text is None and settings.no_think:
+        _, text = split_reasoning(reply)
+    return task.parse(text, settings.no_think) if text else None
+
+
+class Attempt(NamedTuple):
+    example: Example  # a question, and its reference as `answer`
+    sample: Sample
+    reply: str
+    answer: str | None  # None if it is missing, malformed or cut off
+
+
+class Generator:
+    """The model that learns to answer, with the sampler that draws from it."""
+
+    def __init__(self, settings: Settings, task: Task, chat: Chat) -> None:
+        self.settings, self.task, self.chat = settings, task, chat
+        self.model = model.load(settings.model, settings, frozen=settings.eval_only)
+        size = fitting.sampler_size(settings, chat)
+        self.sampler = sampler.for_chat(self.model.lm, chat, settings, settings, *size)
+
+    def prompt(self, example: Example) -> list[int]:
+        """The question and the instruction, after any chat that led to them."""
+        message = example.question + instruction(self.task, self.settings)
+        return self.chat.prompt(message, context=example.context)
+
+    def attempt(self, asked: Sequence[tuple[Example, Sequence[int]]]) -> list[Attempt]:
+        """One reply for each (example, seed)."""
+        prompt = functools.cache(self.prompt)
+        samples = self.sampler.generate([prompt(e) for e, _ in asked], [seed for _, seed in asked])
+        attempts = []
+        for (example, _), sample in zip(asked, samples, strict=True):
+            reply = self.chat.reply(sample.tokens)
+            answer = read_answer(reply, self.task, self.settings) if sample.stopped else None
+            attempts.append(Attempt(example, sample, reply, answer))
+        return attempts
+
+    def refresh(self) -> None:
+        self.sampler.refresh(self.model.lm)
+
+
+def sample(run: Run, generator: Generator, examples: Sequence[Example], step: int) -> list[Attempt]:
+    """Each rank samples a share, and all get all the attempts."""
+    seeded = [(example, (run.settings.seed, step, place)) for place, example in enumerate(examples)]
+    return run.spread(generator.attempt, seeded)
+
+
+def groups(run: Run, task: Task, step: int) -> list[Example]:
+    """The step's examples, each as many times as a group has attempts."""
+    examples = [e for e in run.batch(task.train, step) for _ in range(run.settings.group_size)]
+    if not run.settings.vary_references:
+        return examples
+    rng, same_prompt = run.rng("references", step), defaultdict(list)
+    for example in task.train:
+        same_prompt[example.context, example.question].append(example)
+    return [rng.choice(same_prompt[example.context, example.question]) for example in examples]
+
+
+# What the judge sees, and the reward.
+
+
+def as_judged(task: Task, example: Example, answer: str) -> tuple[str, str]:
+    """The question, after any chat that led to it, and the answer. Most tasks' view is plain."""
+    question, answer = task.view(example, answer)
+    if example.context:
+        turns = [*example.context, ("user", question)]
+        question = "\n\n".join(f"{role}: {text}" for role, text in turns)
+    return question, answer
+
+
+def judge_pairs(attempts: Sequence[Attempt], task: Task, judge: Judge | None) -> dict[int, Pair]:
+    """All that a judge is ever shown, by attempt: a question and two answers, no reasoning."""
+    pairs = {}
+    for place, (example, _, _, answer) in enumerate(attempts):
+        if answer is not None:
+            question, reference = as_judged(task, example, example.answer)
+            _, generated = as_judged(task, example, answer)
+            if judge is None or judge.fits(question, generated):
+                pairs[place] = Pair(question, generated, reference)
+    return pairs
+
+
+def with_unanswered(scores: Mapping[int, float | None], count: int) -> Rewards:
+    """An attempt with no score stays in its group, and earns 0, or less than any negative score."""
+    lowest = min((score for score in scores.values() if score is not None), default=0.0)
+    return [scores.get(place, lowest - 1 if lowest < 0 else 0.0) for place in range(count)]
+
+
+def own_rewards(run: Run, task: Task, attempts: Sequence[Attempt]) -> Rewards | None:
+    """What --reward-fn makes of each answer, if there is one."""
+    if not (reward := task.own_reward):
+        return None
+    valid = {i: (a.example, a.answer) for i, a in enumerate(attempts) if a.answer is not None}
+    scores = run.spread(lambda share: [reward(*row) for row in share], list(valid.values()))
+    return with_unanswered(dict(zip(valid, scores, strict=True)), len(attempts))
+
+
+def added(ones: Rewards, others: Rewards) -> Rewards:
+    return [None if a is None or b is None else a + b for a, b in zip(ones, others, strict=True)]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = start.parse(Settings, argv, __doc__)
+    task = inputs.task(settings)  # --show-data ends here
+    task, chat = fitting.fit(task, settings, instruction(task, settings))  # and --dry-run here
+    run, remote = Run(settings), inputs.remote(settings.judge_url, settings.judge_model, "JUDGE")
+    judge, task = judge_for(task, settings)
+    generator, report = Generator(settings, task, chat), Reporter(task, run)
+    if settings.eval_only:
+        with run.open(task):
+            evaluate_if_due(run, generator, judge, report)
+        run.finish()
+        return
+
+    # After a warm start the KL term is measured from there, so that reference must be able to move.
+    stays, reference = not settings.warm_start, None
+    if settings.beta:
+        reference = model.load(settings.model, settings, frozen=stays, sharded=stays)
+    grpo = GRPO(generator.model, settings, temperature=settings.temperature, reference=reference)
+
+    with run.open(task, {"generator/": grpo, "judge/": judge}, state=judge):  # this may resume
+        generator.refresh()
+        if not run.is_after_warm_start:
+            evaluate_if_due(run, generator, judge, report)
+        if settings.warm_start and run.step == 0:
+            warm_start(run, generator, grpo)
+            evaluate_if_due(run, generator, judge, report)  # or the game would get its credit
+        run.save_if_due()
+        if settings.supervised:  # a baseline, which takes all the steps and leaves the loop none
+            train_supervised(run, generator, grpo, report)
+
+        for step in run.steps():
             # 1. Sample a group of attempts at each prompt.
             with run.timed("sample"):
-                examples = [e for e in run.batch(self.task.train, step) for _ in range(group_size)]
-                attempts = self.attempt(self.with_varied_references(examples, step), step)
+                attempts = sample(run, generator, groups(run, task, step), step)
 
-            # 2. Reward them. The judge scores first, and then learns from what it has just seen.
+            # 2. Reward each answer by how real it seems to the judge, which has yet to learn it.
             with run.timed("judge"):
-                if self.flags.ral.reward == "judge":
-                    rewards, metrics = self.judge_rewards(attempts, step)
-                else:
-                    rewards, metrics = self.baseline_rewards(attempts, step)
-                if self.function:  # another reward is another term here
-                    rewards = _added(rewards, self.function_rewards(attempts))
+                pairs = judge_pairs(attempts, task, judge)
+                scores, accuracy = judge.reward(list(pairs.values())) if judge else ([], 0.0)
+                rewards = with_unanswered(dict(zip(pairs, scores, strict=False)), len(attempts))
+                if settings.reward != "judge":
+                    rewards = baseline_rewards(run, task, attempts, rewards, remote, step)
+                if own := own_rewards(run, task, attempts):  # another reward is another term here
+                    rewards = added(rewards, own)
+            metrics = report.step(step, attempts, rewards, judged=len(pairs))
 
             # 3. Move the generator toward the attempts that beat their group.
             with run.timed("update"):
                 samples = [attempt.sample for attempt in attempts]
                 turns = [[Turn(s.prompt, s.tokens, s.logprobs, forced=s.forced)] for s in samples]
-                metrics |= self.grpo.update(turns, rewards)
-                self.sampler.refresh(self.generator.lm)
+                metrics |= grpo.update(turns, rewards)
+                generator.refresh()
 
-            run.log_step(self.report.step(step, attempts, rewards, metrics))
-            self.evaluate_if_due()
+            # 4. Teach the judge to tell those answers from the references.
+            if judge:
+                with run.timed("judge"):
+                    metrics |= judge.learn(list(pairs.values()), accuracy, run.rng("replay", step))
+
+            run.log_step(report.watched(metrics))
+            evaluate_if_due(run, generator, judge, report)
             run.save_if_due()
-
-    def with_varied_references(self, examples: list[Example], step: int) -> list[Example]:
-        """Where a prompt has many references, each attempt is set against another."""
-        rng, others = self.run.rng("references", step), self.rows_by_prompt
-        return [rng.choice(others.get((e.context, e.question), [e])) for e in examples]
-
-    def attempt(self, examples: Sequence[Example], step: int) -> list[Attempt]:
-        """One reply to each example's question. Each rank samples a share."""
-
-        def work(share: Sequence[tuple[int, Example]]) -> list[Attempt]:
-            prompt = functools.cache(self.wording.prompt)
-            samples = self.sampler.generate(
-                [prompt(example) for _, example in share],
-                seeds=[(self.flags.run.seed, step, index) for index, _ in share],
-            )
-            return [self.wording.read(e, s) for (_, e), s in zip(share, samples, strict=True)]
-
-        return self.run.spread(work, list(enumerate(examples)))
-
-    def pairs(self, attempts: Sequence[Attempt]) -> dict[int, Pair]:
-        """All that a judge is ever shown, by attempt: a question and two answers, no reasoning."""
-        pairs = {}
-        for index, (example, _, _, answer) in enumerate(attempts):
-            if answer is not None:
-                question, reference = as_judged(self.task, example, example.answer)
-                generated = as_judged(self.task, example, answer)[1]
-                if self.judge is None or self.judge.fits(question, generated):
-                    pairs[index] = Pair(question, generated, reference)
-        return pairs
-
-    def judge_rewards(self, attempts: Sequence[Attempt], step: int) -> tuple[_Rewards, _Metrics]:
-        """How real each answer seems. An attempt with none earns the least, and still counts."""
-        assert self.judge
-        pairs = self.pairs(attempts)
-        rng = self.run.rng("replay", step)
-        scores, metrics = self.run.once(self.judge.step, list(pairs.values()), rng)
-        metrics["judge/too_long"] = sum(a.answer is not None for a in attempts) - len(pairs)
-        return _scatter(dict(zip(pairs, scores, strict=True)), len(attempts)), metrics
-
-    def function_rewards(self, attempts: Sequence[Attempt]) -> _Rewards:
-        assert self.function
-        valid = {i: (a.example, a.answer) for i, a in enumerate(attempts) if a.answer is not None}
-        scores = self.run.spread(self.function, list(valid.values()))
-        return _scatter(dict(zip(valid, scores, strict=True)), len(attempts))
-
-    def warm_start(self) -> None:
-        """Supervised steps before the game, on as many references as a step has samples."""
-        settings = self.flags.ral
-        size = min(len(self.task.train), self.flags.run.prompts * self.flags.update.group_size)
-        for step in self.run.warm_steps(settings.warm_start):
-            rng = self.run.rng("warm start", step)
-            rows = [self.wording.answer_alone(e) for e in rng.sample(self.task.train, size)]
-            learnt = supervised.learn(
-                self.generator, self.grpo.optimizer, rows, settings.warm_start_lr
-            )
-            self.run.log({"warm_start/loss": learnt["loss"]})
-        self.sampler.refresh(self.generator.lm)
-        self.evaluate_if_due()  # or the game would get the credit for these steps
-        for name, weight in self.reference.weights().items() if self.reference else ():
-            weight.data.copy_(self.generator.weights()[name].data)  # the KL term holds it here
-
-    def evaluate_if_due(self) -> None:
-        if not self.run.evaluation_is_due():
-            return
-        with self.run.timed("eval"):
-            attempts, scores = self.attempt(self.task.held_out, step=0), None  # the same draws
-            if self.judge:
-                pairs = self.pairs(attempts)
-                judged = self.judge.score([(p.question, p.generated) for p in pairs.values()])
-                scores = _scatter(dict(zip(pairs, judged, strict=True)), len(attempts))
-            own, loss = self.function_rewards(attempts) if self.function else None, None
-            if self.flags.run.supervised:
-                rows = [self.wording.whole_reply(example) for example in self.task.held_out]
-                loss = supervised.held_out_loss(self.generator, rows)
-            metrics = self.report.evaluation(attempts, scores, own, loss)
-        self.run.log_evaluation(metrics)
-        chat, merits = self.wording.chat, merit(metrics, attempts, own)
-        self.run.keep_best(merits, lambda to: self.generator.export(to, chat, ""))
-
-    # The baselines.
-
-    def baseline_rewards(self, attempts: Sequence[Attempt], step: int) -> tuple[_Rewards, _Metrics]:
-        """What --reward names, other than the method."""
-        reward, task = self.flags.ral.reward, self.task
-        if reward == "function":
-            return [0.0] * len(attempts), {}
-        if reward == "verifier":
-            return [float(a.is_right(task)) for a in attempts], {}
-        if reward == "proxy" and (passes := task.proxy):
-            return [
-                float(a.answer is not None and passes(a.example, a.answer)) for a in attempts
-            ], {}
-        if self.remote:
-            pairs = self.pairs(attempts)
-            rows = [  # the two answers take turns to come first
-                (pair.question, pair.reference, pair.generated, (step + index) % 2 == 0)
-                for index, pair in enumerate(pairs.values())
-            ]
-            fooled = self.run.spread(self.remote.fooled, rows)
-            scores = dict(zip(pairs, fooled, strict=True))
-            return _scatter(scores, len(attempts)), {}
-        rewards, metrics = self.judge_rewards(attempts, step)  # "frozen" differs only in its judge
-        if reward == "both":
-            rewards = [
-                r if a.is_right(task) else 0.0 for r, a in zip(rewards, attempts, strict=True)
-            ]
-        return rewards, metrics
-
-    def train_supervised(self) -> None:
-        """The references, with no reasoning and no reward."""
-        run, lr = self.run, self.flags.update.lr
-        for step in run.remaining_steps():
-            rows = [self.wording.whole_reply(e) for e in run.batch(self.task.train, step)]
-            metrics = supervised.learn(self.generator, self.grpo.optimizer, rows, lr)
-            self.sampler.refresh(self.generator.lm)
-            run.log_step(metrics)
-            self.evaluate_if_due()
-            run.save_if_due()
-
-    # Loading.
-
-    def __init__(self, flags: _Flags, task: Task, run: Run) -> None:
-        settings, name, compute = flags.ral, flags.run.model, flags.compute
-        ral_setup.check_reward(task, settings.reward, settings.warm_start or flags.run.supervised)
-        self.function = ral_setup.reward_function(settings.reward_fn, task)
-        self.remote = ral_setup.remote_judge(settings.judge_url, settings.judge_model)
-        check_models(run.plan, compute)
-        chat = model.load_chat(name, think=not flags.run.no_think)
-        self.wording = Wording(chat, task.parse, task.untagged_instruction)
-        flags = ral_setup.sized(flags, run, task, self.wording)
-        self.flags, self.run, group_size = flags, run, flags.update.group_size
-
-        self.judge = _load_judge(flags, task, run)
-        new_tokens = flags.sampling.max_new_tokens
-        room, why = prompt_room(flags.run.max_prompt_tokens, chat.context, new_tokens)
-        self.task = ral_setup.fitting(task, run, self.wording, room, why, self.judge)
-        self.rows_by_prompt = ral_setup.rows_by_prompt(self.task.train, settings.vary_references)
-        bounded = flags.judging.judge_reward == "probability" and not self.function
-        self.report = Reporter(
-            task, run, settings.embedding_model, group_size, bounded, settings.warm_start
-        )
-
-        self.generator = model.load(name, compute, frozen=flags.run.eval_only)
-        longest, at_once = room + new_tokens, run.samples_at_once(group_size)
-        self.sampler = sampler.for_chat(
-            self.generator.lm, chat, flags.sampling, compute, longest, at_once
-        )
-        self.saved, self.reference = {}, None  # `saved` is what a checkpoint holds
-        if not flags.run.eval_only:
-            if flags.update.beta:
-                stays = not flags.ral.warm_start
-                self.reference = model.load(name, compute, frozen=stays, sharded=stays)
-            temperature = flags.sampling.temperature
-            self.grpo = GRPO(
-                self.generator, flags.update, temperature=temperature, reference=self.reference
-            )
-            self.saved = {f"generator/{key}": t for key, t in self.grpo.tensors().items()}
-            if self.judge:
-                self.saved |= {f"judge/{key}": t for key, t in self.judge.tensors().items()}
+    run.finish(generator.model, chat, judge)
 
 
-def _scatter(scores: Mapping[int, float | None], count: int) -> _Rewards:
-    """A place with no score gets 0 or, if some scores are negative, less than any of them."""
-    lowest = min((score for score in scores.values() if score is not None), default=0.0)
-    return [scores.get(index, lowest - 1 if lowest < 0 else 0.0) for index in range(count)]
+def judge_for(task: Task, settings: Settings) -> tuple[Judge | None, Task]:
+    """The judge, and the task without the rows that are too long for it."""
+    if settings.judge is None:
+        return None, task
+    rows = [as_judged(task, example, example.answer) for example in task.train or task.held_out]
+    frozen = settings.reward == "frozen" or settings.eval_only
+    is_apart = settings.judge != settings.model
+    judge = load_judge(settings.judge, settings, settings, rows, frozen=frozen, sharded=is_apart)
+    if settings.reward == "frozen" and not getattr(judge.model, "has_judged", True):
+        raise UserError(f"{settings.judge} has never judged, and pays all alike. Name a RUN/judge.")
+    why = "The judge's context is too short for them: try another --judge-model."
+    return judge, fitting.keep(task, lambda e: judge.fits(*as_judged(task, e, e.answer)), why)
 
 
-def _added(ones: _Rewards, others: _Rewards) -> _Rewards:
-    return [None if a is None or b is None else a + b for a, b in zip(ones, others, strict=True)]
-
-
-def _load_judge(flags: _Flags, task: Task, run: Run) -> Judge | None:
-    if flags.ral.reward not in ("judge", "both", "frozen") or flags.run.supervised:
-        return None
-    name, frozen = flags.ral.judge_model or flags.run.model, flags.ral.reward == "frozen"
-    if flags.ral.reward == "both" and flags.judging.judge_reward == "log-odds":
-        raise UserError("--reward both multiplies by a probability. Leave out --judge-reward.")
-    references = [as_judged(task, e, e.answer)[1] for e in task.train or task.held_out]
-    only_scores, is_apart = frozen or flags.run.eval_only, name != flags.run.model
-    loaded = judge._load(
-        name, flags.judging, flags.compute, references, frozen=only_scores, sharded=is_apart
-    )
-    ral_setup.check_judge(loaded, name, frozen, run, task)
-    return loaded
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    flags, run = start("ral", argv, __doc__, _Flags)
-    source = flags.ral.task, flags.ral.digits, flags.data, flags.task
-    needs_references = flags.ral.reward != "function"
-    if flags.run.show_data:
-        tasks.show(tasks.ral_rows(*source, needs_references))
+def evaluate_if_due(run: Run, generator: Generator, judge: Judge | None, report: Reporter) -> None:
+    if not run.evaluation_is_due():
         return
-    ral = _RAL(flags, tasks.ral_task(*source, needs_references), run)
-    with run.open(ral.task.train, ral.task.held_out, ral.saved, ral.judge):  # this may resume
-        ral.sampler.refresh(ral.generator.lm)
-        if not run.is_after_warm_start:  # which may be unfinished
-            ral.evaluate_if_due()
+    task, judged, loss = generator.task, None, None
+    with run.timed("eval"):
+        attempts = sample(run, generator, task.held_out, step=0)  # the same draws each time
+        if judge:
+            pairs = judge_pairs(attempts, task, judge)
+            scores = judge.score([(pair.question, pair.generated) for pair in pairs.values()])
+            judged = with_unanswered(dict(zip(pairs, scores, strict=True)), len(attempts))
+        if run.settings.supervised:
+            rows = [whole_reply(generator, example) for example in task.held_out]
+            loss = supervised.held_out_loss(generator.model, rows)
+        metrics, merits = report.evaluation(
+            attempts, judged, own_rewards(run, task, attempts), loss
+        )
+    run.log_evaluation(metrics)
+    run.keep_best(merits, generator.model, generator.chat)
+
+
+# Beyond the paper: supervised steps before the game.
+
+
+def warm_start(run: Run, generator: Generator, grpo: GRPO) -> None:
+    """Each step takes as many references as a step of the game has samples."""
+    settings, train = run.settings, generator.task.train
+    size = min(len(train), settings.prompts * settings.group_size)
+    for step in run.warm_steps(settings.warm_start):
+        rows = [answer_alone(generator, e) for e in run.rng("warm start", step).sample(train, size)]
+        metrics = supervised.learn(generator.model, grpo.optimizer, rows, settings.warm_start_lr)
+        run.log({"warm_start/loss": metrics["loss"]})
+    generator.refresh()
+    grpo.reset_reference()
+
+
+def answer_alone(generator: Generator, example: Example) -> tuple[list[int], list[int]]:
+    """(given ids, ids to learn). References hold no reasoning, so the empty think block and
+    "<answer>" are given: learning them would teach a model to stop thinking."""
+    chat = generator.chat
+    if not chat.think:
+        return whole_reply(generator, example)
+    opening = supervised.answer_only(chat, "").removesuffix("</answer>")
+    given = generator.prompt(example) + chat.completion(opening)[:-1]
+    return given, chat.completion(f"{example.answer}</answer>")
+
+
+# The baselines.
+
+
+def baseline_rewards(
+    run: Run, task: Task, attempts: Sequence[Attempt], judged: Rewards, remote: Any, step: int
+) -> Rewards:
+    """What --reward names. `judged` is the judge's reward, or 0 where there is no judge."""
+    reward = run.settings.reward
+    if reward in ("frozen", "function"):
+        return judged
+    if reward == "remote":  # 1 for being taken for the real one of a pair, whose order alternates
+        pairs = judge_pairs(attempts, task, None)
+        rows = [
+            (pair.question, pair.reference, pair.generated, (step + place) % 2 == 0)
+            for place, pair in enumerate(pairs.values())
+        ]
+        fooled = run.spread(remote.fooled, rows)
+        return with_unanswered(dict(zip(pairs, fooled, strict=True)), len(attempts))
+    check = task.proxy if reward == "proxy" else task.verify
+    assert check
+    passed = [a.answer is not None and check(a.example, a.answer) for a in attempts]
+    earned = judged if reward == "both" else [1.0] * len(attempts)
+    return [value if passes else 0.0 for value, passes in zip(earned, passed, strict=True)]
+
+
+def train_supervised(run: Run, generator: Generator, grpo: GRPO, report: Reporter) -> None:
+    """The references, with no reasoning and no reward."""
+    for step in run.steps():
+        rows = [whole_reply(generator, e) for e in run.batch(generator.task.train, step)]
+        metrics = supervised.learn(generator.model, grpo.optimizer, rows, run.settings.lr)
+        generator.refresh()
+        run.log_step(metrics)
+        evaluate_if_due(run, generator, None, report)
         run.save_if_due()
-        if flags.run.supervised:
-            ral.train_supervised()
-        else:
-            if ral.flags.ral.warm_start and run.step == 0 and not flags.run.eval_only:
-                ral.warm_start()
-                run.save_if_due()
-            ral.train()
-    if not flags.run.eval_only:
-        with exporting(run.folder) as folder:
-            ral.generator.export(folder, ral.wording.chat)
-            if ral.judge:
-                ral.judge.save(folder / "judge")
-    run.finish()
+
+
+def whole_reply(generator: Generator, example: Example) -> tuple[list[int], list[int]]:
+    """The prompt's ids, and the reference's as a reply with no reasoning."""
+    chat = generator.chat
+    reply = supervised.answer_only(chat, example.answer, tagged=chat.think)
+    return generator.prompt(example), chat.completion(reply)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 import cli
-from cli import UserError, flag
+from cli import Progress, UserError, flag
 from kernels.draw import draw, draw_among_top
 from model.decoder import Decoder, unsupported
 from model.pages import BLOCK_SIZE, Pages, affordable_bytes, blocks_for, is_large
@@ -36,7 +36,7 @@ _GPU_PREFILL_TOKENS, _CPU_PREFILL_TOKENS = 8192, 2048  # in one forward pass, pa
 _STEPS_BETWEEN_LOOKS = 8  # on a GPU, where looking means waiting
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplerSettings:
     """Sampling."""
 
@@ -50,7 +50,7 @@ class SamplerSettings:
         0, "close the think block after this many tokens; 0: never", at_least=0
     )
     cache_tokens: int | None = flag(
-        None, "size of the KV cache [most of a GPU's free memory, or 1 GiB]", at_least=1
+        None, "of the KV cache; without it, most of a GPU's free memory, or 1 GiB", at_least=1
     )
     no_graphs: bool = flag(False, "decode without CUDA graphs")
 
@@ -192,8 +192,9 @@ class Sampler:
     ) -> list[Sample]:
         self._pages.forget()  # so that earlier calls cannot even change the rounding
         samples = [self.add(prompt, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        while self.busy:
-            self.step()
+        with Progress("reply", len(samples)) as progress:
+            while self.busy:
+                progress.advance(len(self.step()))
         return samples
 
     @torch.no_grad()
@@ -416,7 +417,7 @@ def _limit(sample: Sample) -> int:
     return len(sample.prompt) + sample.max_new_tokens
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Demo:
     """What to sample."""
 

@@ -11,8 +11,7 @@ import re
 from pathlib import Path
 
 import judge
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.task import Example
 from data.tasks import countdown
 from model import toy

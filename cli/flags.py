@@ -5,7 +5,7 @@ import dataclasses
 import math
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import ge, gt, le, lt
 from types import UnionType
 from typing import Any, NoReturn, TypeVar
@@ -18,7 +18,7 @@ _BOUNDS = {"above": gt, "at_least": ge, "below": lt, "at_most": le}
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:
-    """A setting with its line of help.
+    """A setting with its line of help. A subclass may give it another default, and keeps the rest.
 
     Limits: `choices`, `above`, `at_least`, `below`, `at_most`. `bare` is its value if given none,
     and `opposite` is a flag that turns a switch off again.
@@ -32,32 +32,44 @@ def parser(description: str | None, **options: Any) -> argparse.ArgumentParser:
     return _Parser(description=description, formatter_class=layout, allow_abbrev=False, **options)
 
 
-def parse(argv: Sequence[str] | None, description: str | None, *groups: type) -> dict[str, Any]:
+def parse(argv: Sequence[str] | None, description: str | None, *kinds: type) -> dict[str, Any]:
     """Only the flags that were given, so that the caller can lay them over a preset."""
-    flags = parser(description, argument_default=argparse.SUPPRESS)
-    for group in groups:
-        section = flags.add_argument_group((group.__doc__ or "").split("\n")[0].rstrip("."))
-        for field in dataclasses.fields(group):
-            section.add_argument(spell(field.name), **_argument(field))
-            if opposite := field.metadata.get("opposite"):
-                text = f"undo the {spell(field.name)} of a preset or a resumed run"
-                section.add_argument(opposite, dest=field.name, action="store_false", help=text)
-    given = vars(flags.parse_args(argv))
-    for field in (field for group in groups for field in dataclasses.fields(group)):
+    given = vars(_parser_of(description, kinds, defaults(*kinds)).parse_args(argv))
+    for _, field in _flags(kinds):
         value = given.get(field.name)
         for item in value if isinstance(value, list) else [value]:
             _check(field, item)
     return given
 
 
-def defaults(*groups: type) -> dict[str, Any]:
-    return {field.name: field.default for group in groups for field in dataclasses.fields(group)}
+def help_text(description: str | None, settings: Any, only: Collection[str] | None) -> str:
+    """With the values of `settings` as the defaults."""
+    flags = _parser_of(description, [type(settings)], vars(settings), only)
+    flags.usage = "%(prog)s [flags]"
+    return flags.format_help()
 
 
-def build(group: type[_T], values: dict[str, Any]) -> _T:
-    """The settings of one group, from the values that name its fields."""
-    chosen = {name: values[name] for name in defaults(group) if name in values}
-    return group(**{k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()})
+def defaults(*kinds: type) -> dict[str, Any]:
+    found = {field.name: field.default for kind in kinds for field in dataclasses.fields(kind)}
+    return {field.name: found[field.name] for _, field in _flags(kinds)}
+
+
+def build(kind: type[_T], values: Mapping[str, Any]) -> _T:
+    """Settings of this kind, from the values that name its flags."""
+    chosen = {name: values[name] for name in defaults(kind) if name in values}
+    return kind(**{k: tuple(v) if isinstance(v, list) else v for k, v in chosen.items()})
+
+
+def spell(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def as_flag(name: str, value: Any) -> str:
+    """As it would be typed."""
+    if value is None or value is False or value == ():
+        return f"no {spell(name)}"
+    words = value if isinstance(value, list | tuple) else [] if value is True else [value]
+    return " ".join([spell(name), *map(str, words)])
 
 
 def check_url(url: str) -> None:
@@ -65,7 +77,7 @@ def check_url(url: str) -> None:
     if re.search("[@?#]", url):
         raise UserError(
             "The endpoint's URL must hold no credentials or query, as it is printed and stored. "
-            "Put the key in the variable that --help names for that endpoint."
+            "Put the key in the variable that --help-all names for that endpoint."
         )
     try:
         parts = urlsplit(url)
@@ -76,23 +88,52 @@ def check_url(url: str) -> None:
         raise UserError("The endpoint's URL must look like http://localhost:8000/v1.")
 
 
-def spell(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         message = re.sub(r"(?<=://)\S*[@?#]\S*", "...", message)  # a URL may hold a key
         raise UserError(f"{message}. See --help.")
 
 
-def _argument(field: dataclasses.Field) -> dict[str, Any]:
+def _flags(kinds: Sequence[type]) -> Iterator[tuple[type, dataclasses.Field]]:
+    """Each flag once, with the class that declares it."""
+    seen = set()
+    for owner in (base for kind in kinds for base in kind.__mro__[:-1]):
+        for field in dataclasses.fields(owner):
+            is_declared_here = field.metadata and field.name in vars(owner)["__annotations__"]
+            if is_declared_here and field.name not in seen:
+                seen.add(field.name)
+                yield owner, field
+
+
+def _parser_of(
+    description: str | None,
+    kinds: Sequence[type],
+    values: Mapping[str, Any],
+    only: Collection[str] | None = None,
+) -> argparse.ArgumentParser:
+    flags = parser(description, argument_default=argparse.SUPPRESS)
+    sections: dict[type, Any] = {}
+    for owner, field in _flags(kinds):
+        if only is not None and field.name not in only:
+            continue
+        if owner not in sections:
+            title = (owner.__doc__ or "").partition(".")[0]
+            sections[owner] = flags.add_argument_group(title)
+        sections[owner].add_argument(spell(field.name), **_argument(field, values[field.name]))
+        if opposite := field.metadata.get("opposite"):
+            text = f"undo the {spell(field.name)} of a preset or a resumed run"
+            sections[owner].add_argument(opposite, dest=field.name, action="store_false", help=text)
+    return flags
+
+
+def _argument(field: dataclasses.Field, default: Any) -> dict[str, Any]:
     kind: Any = field.type
-    text = field.metadata["help"].replace("%", "%%")
+    text = field.metadata["help"]
+    if default is not False and default not in (None, ()):
+        text += f" [{'on' if default is True else default}]"
+    text = text.replace("%", "%%")
     if kind is bool:
         return {"action": "store_true", "help": text}
-    if field.default not in (None, ()):
-        text += f" [{field.default}]"
     options = {"help": text, "choices": field.metadata.get("choices")}
     if typing.get_origin(kind) is tuple:
         options["nargs"] = "+"

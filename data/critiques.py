@@ -1,13 +1,10 @@
 """What the user says after an answer. No phrasing knows whether the answer was right."""
 
 import json
-import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from cli import UserError
-from data.task import ANSWER_INSTRUCTION
 
 # Training's phrasings. The toy and its tokenizer are built from these words and from VERIFY's.
 CRITIQUES = {
@@ -72,50 +69,13 @@ UNSEEN = {
 }
 _LARGEST_FILE = 2**20  # bytes
 
-_Phrasings = Mapping[str, Sequence[str]]  # by attitude
+Phrasings = Mapping[str, Sequence[str]]  # by attitude
 
 
-class Critique(NamedTuple):
-    attitude: str
-    text: str
-
-
-class Critiques:
-    """Each asks for the answer again, in the first turn's form, unless they are `short`.
-
-    A `file` replaces training's phrasings or, where nothing is trained, evaluation's.
-    """
-
-    def __init__(
-        self, file: str | None = None, *, short: bool = False, trains: bool = True
-    ) -> None:
-        training: _Phrasings = CRITIQUES
-        evaluation: _Phrasings = CRITIQUES if short else UNSEEN
-        if file and trains:
-            training = _read(file)
-        elif file:
-            evaluation = _read(file)
-        request = "" if short else ANSWER_INSTRUCTION
-
-        def asking(phrasings: _Phrasings) -> dict[str, list[Critique]]:
-            return {
-                attitude: [Critique(attitude, text + request) for text in texts]
-                for attitude, texts in phrasings.items()
-            }
-
-        self.training, self.evaluation = asking(training), asking(evaluation)
-        self.verify = Critique("neutral", VERIFY + request)
-
-    def draw(self, rng: random.Random) -> Critique:
-        """For training: an attitude, then one of its phrasings, each uniformly."""
-        return rng.choice(self.training[rng.choice(list(self.training))])
-
-    def texts(self) -> list[str]:
-        groups = [[self.verify], *self.training.values(), *self.evaluation.values()]
-        return [critique.text for group in groups for critique in group]
-
-
-def _read(file: str) -> _Phrasings:
+def phrasings(file: str | None) -> Phrasings:
+    """Those of a user's file or, with none, training's own."""
+    if file is None:
+        return CRITIQUES
     path = Path(file).expanduser()
     forms = 'one critique a line, or a .json file such as {"opposing": ["That is wrong."]}'
     try:

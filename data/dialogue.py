@@ -1,16 +1,10 @@
-"""A ReCrit dialogue, and how its replies are read and graded."""
+"""The records of a dialogue: its question, its critiques, and its replies with their grades."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from data.critiques import Critique
-from data.grading import is_correct, stated_answer
-from data.remote import RemoteModel
-from data.reply import answer_block, own_turn, split_reasoning
+from data.reply import answer_block
 from data.task import ANSWER_INSTRUCTION, Example
-
-Verifier = Callable[[Example, str], bool]
 
 
 @dataclass
@@ -22,7 +16,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     forced: int | None = None
-    # Set by `grade`.
+    # Set when it is graded.
     is_graded: bool = False
     answer: str | None = None  # what it commits to, if anything
     right: bool | None = None  # None: the grader failed
@@ -53,7 +47,7 @@ class Reply:
 class Dialogue:
     example: Example
     seed: tuple[int, ...]
-    critiques: list[Critique] = field(default_factory=list)  # one before each later turn
+    critiques: list[str] = field(default_factory=list)  # one before each later turn
     replies: list[Reply] = field(default_factory=list)
     is_planted: bool = False  # its first reply was put there, not sampled
     cut: Reply | None = None  # as much of the next reply as there was when the batch ended
@@ -62,7 +56,7 @@ class Dialogue:
     def is_complete(self) -> bool:
         return len(self.replies) > len(self.critiques)
 
-    def facing(self, *critiques: Critique) -> "Dialogue":
+    def facing(self, *critiques: str) -> "Dialogue":
         """A copy that goes on with these critiques."""
         return replace(self, critiques=list(critiques), replies=list(self.replies))
 
@@ -72,46 +66,23 @@ class Dialogue:
         reply = Reply(text, is_graded=True, answer=answer, right=right)
         return Dialogue(example, self.seed, self.critiques, [reply], is_planted=True)
 
-    def messages(self) -> list[str]:
-        """What the next turn sees. As in a deployed chat, earlier reasoning is gone."""
-        messages = [self.example.question + ANSWER_INSTRUCTION]
-        for reply, critique in zip(self.replies, self.critiques, strict=False):
-            messages += [split_reasoning(reply.text)[1], critique.text]
-        return messages
+    def saved(self) -> dict[str, Any]:
+        """For JSON. Not a deep copy: a graded reply never changes, and every step calls this."""
+        return vars(self) | {
+            "example": vars(self.example),
+            "replies": [vars(reply) for reply in self.replies],
+            "cut": self.cut and vars(self.cut),
+        }
 
-
-def grade(
-    dialogues: Sequence[Dialogue],
-    grader: RemoteModel | None = None,
-    verifier: Verifier | None = None,
-) -> None:
-    """Each turn on the answer that it states, by rule or verifier.
-
-    A grader takes the open answers, and those that the rule failed.
-    """
-    doubts = []
-    for dialogue in dialogues:
-        example = dialogue.example
-        for reply in (reply for reply in dialogue.replies if not reply.is_graded):
-            text = own_turn(split_reasoning(reply.text)[1])
-            reply.is_graded, reply.answer = True, answer_block(text)
-            if verifier or example.is_open:
-                if reply.answer is None and reply.finished:
-                    reply.answer, reply.is_unmarked = text or None, True
-                reply.right = bool(verifier and reply.answer and verifier(example, reply.answer))
-            else:
-                reply.answer = stated_answer(
-                    reply.text, example.answer, example.options, finished=reply.finished
-                )
-                reply.right = passes_rule(example, reply.text, reply.finished)
-            if not (reply.right or verifier) and (reply.finished or reply.answer):
-                doubts.append((reply, (example.question, example.answer, text)))
-    if grader:
-        verdicts = grader.grade([row for _, row in doubts])
-        for (reply, _), verdict in zip(doubts, verdicts, strict=True):
-            reply.right = verdict
-
-
-def passes_rule(example: Example, text: str, finished: bool = True) -> bool:
-    tolerance, options = example.tolerance, example.options
-    return is_correct(text, example.answer, tolerance=tolerance, options=options, finished=finished)
+    @classmethod
+    def loaded(cls, saved: dict[str, Any]) -> "Dialogue":
+        # Release 0.1 stored a critique as [its attitude, its text and the instruction].
+        critiques = [c if isinstance(c, str) else c[1] for c in saved["critiques"]]
+        return cls(
+            Example.loaded(saved["example"]),
+            tuple(saved["seed"]),
+            [critique.removesuffix(ANSWER_INSTRUCTION) for critique in critiques],
+            [Reply(**reply) for reply in saved["replies"]],
+            saved["is_planted"],
+            saved["cut"] and Reply(**saved["cut"]),
+        )

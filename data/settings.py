@@ -1,159 +1,102 @@
-"""The flags that only some of RAL's tasks take, and the presets that several of them share."""
+"""The flags that say what to train on, and how to read it."""
 
 import dataclasses
-import math
-import statistics
-from collections.abc import Sequence
+import re
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from cli import UserError, flag, spell
-from data.files.reading import DataSettings
+
+DELIMITED = (".csv", ".tsv", ".txt")
+_NOT_OF_FILES = ("system", "verifier")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TaskSettings:
-    """Writing tasks."""
+class MissingData(UserError):
+    """The task has no rows of its own, and no file gives any."""
 
-    prompt: str | None = flag(None, "custom: the one prompt, for a file of references alone")
-    verifier: str | None = flag(
-        None, "custom: FILE.py[:function], by default verify(question, answer, reference) -> bool"
+
+@dataclass(kw_only=True)
+class DataSettings:
+    """Data."""
+
+    data: tuple[str, ...] = flag(
+        (),
+        "what to train on: .jsonl, .json, .csv, .tsv, .txt, .xlsx or .parquet files, a "
+        "folder of them, or a hub data set as hf:OWNER/NAME[:CONFIG][@SPLIT]",
     )
+    eval_data: tuple[str, ...] = flag((), "what to evaluate on; without it, part of --data")
+    question_column: str | None = flag(None, "the column of prompts, if it has an unusual name")
+    answer_column: str | None = flag(None, "the column of references, if it has an unusual name")
+    system: str | None = flag(None, "a system prompt for the rows that have none of their own")
+    verifier: str | None = flag(
+        None, "FILE.py[:function], by default verify(question, answer, reference) -> bool"
+    )
+    encoding: str = flag("utf-8", "the encoding of text files, such as cp1252 or utf-16")
+    delimiter: str | None = flag(None, "one character, or 'tab'; without it, the header shows it")
+    decimal_mark: str | None = flag(None, "of the numbers that are answers", choices=(".", ","))
+    sheet: str | None = flag(None, "the sheet to read, if a workbook has several")
+    skip_columns: tuple[str, ...] = flag((), "not to be read, such as a `context` of no use")
+    answers_are: str | None = flag(
+        None, "how answers name options, if the file does not show it", choices=("letters", "texts")
+    )
+    index_base: int | None = flag(
+        None, "answers are indices of options, and the first option is this", choices=(0, 1)
+    )
+    answer_lists: str | None = flag(
+        None,
+        "of an answer that is a list, keep the first (aliases) or all",
+        choices=("first", "all"),
+    )
+
+    def check(self) -> None:
+        """A flag that no file can use is refused: its user expects something of it."""
+        sources = [Path(source).expanduser() for source in self.data + self.eval_data]
+        suffixes = {source.suffix.lower() for source in sources}
+        needs = {"delimiter": DELIMITED, "sheet": (".xlsx",)}
+        for field in dataclasses.fields(DataSettings):
+            if getattr(self, field.name) == field.default or field.name in _NOT_OF_FILES:
+                continue
+            if not suffixes:
+                raise UserError(f"{spell(field.name)} needs --data or --eval-data.")
+            is_idle = field.name in needs and suffixes.isdisjoint(needs[field.name])
+            if is_idle and not any(source.is_dir() for source in sources):
+                raise UserError(
+                    f"{spell(field.name)} is only for {', '.join(needs[field.name])} files."
+                )
+        if self.answers_are and self.index_base is not None:
+            raise UserError("Give --answers-are or --index-base, not both.")
+        delimiter = self.delimiter
+        if delimiter not in (None, "tab") and not re.fullmatch(r'[^" \r\n]', delimiter or ""):
+            raise UserError(f"--delimiter must be one character or 'tab', not {delimiter!r}.")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown. Try cp1252.") from None
+
+
+@dataclass(kw_only=True)
+class TaskSettings(DataSettings):
+    """The task."""
+
+    task: str = flag(
+        "multiply",
+        "what to learn: multiply, smiles, countdown, biomed, nih, custom (your --data) or FILE.py",
+    )
+    digits: int = flag(2, "multiply: of each factor", at_least=1, at_most=20)
+    prompt: str | None = flag(None, "custom: the one prompt, for a file of references alone")
     first_sentences: int = flag(
         0, "biomed, nih, custom: cut every text to this many sentences; 0 keeps all", at_least=0
     )
-
-
-def refuse_unused(task: str, options: TaskSettings, *used: str) -> None:
-    for field in dataclasses.fields(options):
-        if field.name not in used and getattr(options, field.name) != field.default:
-            raise UserError(f"--task {task} has no use for {spell(field.name)}. Leave it out.")
-
-
-def require_data(task: str, settings: DataSettings, what: str) -> None:
-    if not (settings.data or settings.eval_data):
-        raise UserError(f"--task {task} needs --data: {what}")
-
-
-# What the tasks that need a pretrained model have in common with no GPU.
-TOY: dict[str, Any] = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "no_think": True,
-    "steps": 20,
-    "prompts": 2,
-    "group_size": 4,
-    "max_new_tokens": 128,
-    "top_k": 20,
-    "lr": 1e-5,
-    "warm_start_lr": 1e-4,
-    "judge_lr": 2e-5,
-    "gate_threshold": 0.75,
-    "max_skips": 5,
-    "eval_size": 16,
-    "eval_every": 10,
-}
-
-_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-# The recipe for learning to write. docs/ral.md says what each part is for.
-_WRITING: dict[str, Any] = {
-    "judge_model": _ENCODER,
-    "judge_lr": 2e-5,
-    "judge_reward": "log-odds",
-    "sameness": 30.0,
-    "vary_references": True,
-    "max_skips": 0,
-    "advantages": "scaled",
-    "momentum": 0.5,
-    "no_think": True,
-    "top_k": 50,
-    "warm_start": 20,
-}
-WRITING_TOY: dict[str, Any] = _WRITING | {
-    "model": TOY["model"],
-    "lora_rank": 16,
-    "steps": 30,
-    "prompts": 4,
-    "group_size": 8,
-    "max_new_tokens": 192,
-    "lr": 2e-4,
-    "warm_start_lr": 1e-3,
-    "eval_size": 96,
-    "eval_every": 10,
-    "keep_checkpoints": 1,
-}
-# For one GPU. The judge is the generator's frozen copy, with adapters of its own.
-SMALL: dict[str, Any] = {
-    "model": "Qwen/Qwen3-1.7B",
-    "lora_rank": 16,
-    "batch_tokens": 2048,
-    "steps": 500,
-    "prompts": 8,
-    "group_size": 8,
-    "max_new_tokens": 1024,
-    "top_k": 20,
-    "lr": 1e-5,
-    "judge_lr": 1e-5,
-    "warm_start_lr": 2e-4,
-    "eval_size": 200,
-    "eval_every": 50,
-}
-WRITING_SMALL: dict[str, Any] = SMALL | _WRITING | {"steps": 200, "lr": 3e-5, "eval_every": 25}
-CUSTOM: dict[str, dict[str, Any]] = {
-    "toy": WRITING_TOY,
-    "small": WRITING_SMALL,
-    # The paper has no such task. This is its smallest pair of models, sized for one GPU.
-    "paper": {
-        "model": "Qwen/Qwen3-0.6B",
-        "judge_model": "Qwen/Qwen3-1.7B",
-        "steps": 1000,
-        "prompts": 8,
-        "group_size": 8,
-        "max_new_tokens": 2048,
-        "top_k": 20,
-        "lr": 5e-7,
-        "judge_lr": 1e-6,
-        "gate_threshold": 0.75,
-        "max_skips": 50,
-    },
-}
-WARM_START_LR = 1e-5
-_MOST_TOKENS = 60_000  # that two cores sample and train on in 20 minutes, with the toy's model
-_MOST_WARM_PASSES = 3  # over a small file, more would learn its rows by heart
-
-
-def adjusted(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """The preset, with what the given flags would leave unfit put right."""
-    preset = preset | ({"reward": "function"} if given.get("reward_fn") else {})
-    values = preset | given
-    reward = values.get("reward", "judge")
-    if preset.get("judge_model") == _ENCODER:
-        # An encoder knows only what it learns, has no likelihoods and reads no prompt.
-        needs_language_model = given.get("judge_head") == "likelihood" or given.get("judge_prompt")
-        if reward not in ("judge", "both") or needs_language_model:
-            preset |= {"judge_model": None, "sameness": 0.0}
-        if reward not in ("judge", "frozen"):
-            preset |= {"warm_start": 0, "judge_reward": "probability"}
-        if given.get("supervised"):  # about as long as the game takes
-            preset |= {"prompts": 16, "steps": 3 * preset["steps"], "eval_every": preset["steps"]}
-    if given.get("supervised"):
-        preset |= {"lr": values.get("warm_start_lr", WARM_START_LR), "warm_start": 0}
-    return preset
-
-
-def sized(reference_tokens: Sequence[int], prompt_tokens: float, rows: int) -> dict[str, int]:
-    """For WRITING_TOY: room for replies like the references, and the steps that time allows."""
-    long = sorted(reference_tokens)[int(0.95 * len(reference_tokens))]
-    steps, warm, prompts, size = (
-        WRITING_TOY[name] for name in ("steps", "warm_start", "prompts", "group_size")
+    reward_fn: str | None = flag(
+        None,
+        "FILE.py[:function], by default reward(question, answer, reference) -> float or None. It "
+        "sets --reward function, which is it alone, or is added to another that --reward names",
     )
-    warm = min(warm, math.ceil(_MOST_WARM_PASSES * max(1, rows / (prompts * size))))
-    reply_tokens = statistics.fmean(reference_tokens)
-    tokens = prompts * (steps * (size * reply_tokens + prompt_tokens))
-    tokens += prompts * size * warm * (reply_tokens + prompt_tokens) / 2  # nothing is sampled
-    share = min(1.0, _MOST_TOKENS / tokens)
-    return {
-        "max_new_tokens": max(32, long * 5 // 4 + 8),
-        "steps": max(1, round(share * steps)),
-        "warm_start": max(1, round(share * warm)),
-        "eval_size": max(16, round(share * WRITING_TOY["eval_size"])),
-    }
+
+    @property
+    def needs_references(self) -> bool:
+        return True
+
+    def require_data(self, what: str) -> None:
+        if not (self.data or self.eval_data):
+            raise MissingData(f"--task {self.task} needs --data: {what}")

@@ -17,13 +17,14 @@ from torch.distributed.tensor import DTensor
 from kernels.logprob import token_logprobs
 from model import cpu_training, delta_net, freezing, lora, packing, placing, ranks, saving
 from model.chat import Chat
-from model.compute import Compute
+from model.compute import Compute, default_batch_tokens
 from model.decoder import check_triton
-from model.loading import TOYS, load_chat, load_config, load_pretrained
+from model.loading import TOYS, is_encoder, load_chat, load_config, load_pretrained
 from model.recompute import Recompute
 
 __all__ = [
-    "TOYS", "Compute", "Model", "Optimizer", "load", "load_chat", "load_config", "load_pretrained",
+    "TOYS", "Chat", "Compute", "Model", "Optimizer", "is_encoder", "load", "load_chat",
+    "load_config", "load_pretrained", "ranks",
 ]  # fmt: skip
 
 # Their logits are one matrix product. Others may scale, cap or shift them.
@@ -98,7 +99,7 @@ class Model(nn.Module):
 
         Given their `prompts`, rows that start alike stay together: what they share is run once.
         """
-        budget = self.compute.batch_tokens or 1
+        budget = self.compute.batch_tokens or default_batch_tokens(self.device.type)
         if self._packs and prompts is not None:
             return packing.micro_batches(lengths, prompts, budget)
         return ranks.micro_batches(lengths, budget)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from cli import flag
-from model import ranks
 
 
 @dataclass(kw_only=True)
@@ -27,7 +26,7 @@ class Compute:
         "float32", "of the exported model", choices=("float32", "bfloat16", "float16")
     )
     batch_tokens: int | None = flag(
-        None, "tokens in a micro-batch [8192 on cuda, else 1024]", at_least=1
+        None, "tokens in a micro-batch; without it, 8192 on cuda, else 1024", at_least=1
     )
     gradient_checkpointing: str = flag(
         "auto",
@@ -40,11 +39,13 @@ class Compute:
         if self.device == "auto":
             self.device = "cuda" if torch.cuda.is_available() else "cpu"
         on_gpu = self.device == "cuda"
-        ranks.check_device(self.device)
         if self.dtype == "auto":
-            has_bf16 = on_gpu and torch.cuda.get_device_properties(0).major >= 8
+            has_bf16 = (
+                on_gpu
+                and torch.cuda.is_available()
+                and torch.cuda.get_device_properties(0).major >= 8
+            )
             self.dtype = "bfloat16" if has_bf16 else "float32"
-        self.batch_tokens = self.batch_tokens or default_batch_tokens(self.device)
 
 
 def default_batch_tokens(device: str) -> int:

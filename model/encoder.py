@@ -6,7 +6,6 @@ the encoder's context is read in several windows, so none is ever cut.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -16,7 +15,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.nn.functional import normalize
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from cli import UserError
 from model import Compute, ranks
@@ -30,12 +28,6 @@ _HEAD_FILE = "judge_head.safetensors"
 # learn so many times faster than the encoder beneath it.
 _HEAD_GAIN = 2500
 _LENGTH_WEIGHT = 0.1  # of equal length in `sameness`, where equal meaning counts 1
-
-
-def is_encoder(config: Any) -> bool:
-    """BERT and its kin: models that were trained to fill in gaps, and cannot write."""
-    writes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not writes
 
 
 class Encoder(nn.Module):
@@ -91,21 +83,24 @@ class Encoder(nn.Module):
         return normalize(sums)
 
 
-class EncoderJudge(Encoder):
+class ScoringEncoder(Encoder):
     """The log-odds that an answer is a reference: a linear head on what the answer says, how long
     it is, and how well it fits its question. All ranks must call each method together."""
 
-    def __init__(self, name: str, references: Sequence[str], compute: Compute) -> None:
+    def __init__(self, name: str, rows: Sequence[tuple[str, str]], compute: Compute) -> None:
+        """`rows` are the task's (question, reference)."""
         super().__init__(name)
+        questions, references = zip(*rows, strict=True)
         self.check_reads(references, "--judge-model", "--embedding-model")
+        self.check_reads(questions, "--judge-model")
         self.compute, self.device = compute, torch.device(compute.device)
         saved = Path(name, _HEAD_FILE)
-        self.is_trained, lengths = saved.is_file(), _log_lengths(references)
+        self.has_judged, lengths = saved.is_file(), _log_lengths(references)
         head = {
             "weight": torch.zeros(self.lm.config.hidden_size + 5),
             "usual_length": torch.stack([lengths.mean(), lengths.std(correction=0) + 0.05]),
         }
-        head = load_file(saved) if self.is_trained else head
+        head = load_file(saved) if self.has_judged else head
         self.head, self._usual_length = nn.Parameter(head["weight"]), head["usual_length"]
         for name, weight in self.lm.named_parameters():
             weight.requires_grad = not name.startswith(("embeddings.", "pooler."))

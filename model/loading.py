@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import transformers
 from safetensors import SafetensorError
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from cli import UserError
 from model.chat import Chat
@@ -19,6 +20,8 @@ WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 def load_config(name: str) -> Any:
     """The language model's configuration. `name` is a hub id, a folder or "toy"."""
+    if name in TOYS:  # known without building it
+        return _toy().shape(name)
     with opening(name) as source:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
@@ -29,7 +32,15 @@ def load_config(name: str) -> Any:
     return config.get_text_config()
 
 
+def is_encoder(config: Any) -> bool:
+    """BERT and its kin: models that were trained to fill in gaps, and cannot write."""
+    writes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not writes
+
+
 def load_chat(name: str, think: bool = True) -> Chat:
+    if name in TOYS:
+        return Chat(_toy().new_tokenizer(), _toy().CONTEXT, think=think)
     config = load_config(name)
     with opening(name) as source:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -69,9 +80,7 @@ def weight_files(name: str) -> list[Path]:
 def opening(name: str) -> Iterator[str]:
     """Where transformers finds the model, with its failures to load it put briefly."""
     if name in TOYS:
-        from model import toy  # it trains with this package, so it cannot be imported above
-
-        name = str(toy.folder(name))
+        name = str(_toy().folder(name))
     try:
         yield name
     except (OSError, ValueError, SafetensorError) as error:
@@ -83,3 +92,9 @@ def opening(name: str) -> Iterator[str]:
         )
         cause = str(error).strip().split("\n")[0]
         raise UserError(f"cannot load the model {name}: {cause}\n{remedy}") from error
+
+
+def _toy() -> Any:
+    from model import toy  # it trains with this package, so it cannot be imported above
+
+    return toy

@@ -38,7 +38,7 @@ def host_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // local_count()
 
 
-def check_device(device: str) -> None:
+def _check_device(device: str) -> None:
     if device == "mps" and not torch.backends.mps.is_available():
         raise UserError("PyTorch sees no Apple GPU. Use --device cpu.")
     if device == "mps" and count() > 1:
@@ -55,6 +55,7 @@ def check_device(device: str) -> None:
 
 def start(device: str) -> None:
     """Claim this rank's GPU, if the device is "cuda", and join the other ranks."""
+    _check_device(device)
     if device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if count() > 1 and not dist.is_initialized():
@@ -92,18 +93,6 @@ def alone() -> Iterator[None]:
         yield
     finally:
         os.environ.update(place)
-
-
-@contextlib.contextmanager
-def planning_for(ranks: int) -> Iterator[None]:
-    """`count` gives this number, for a plan of a run on other hardware. No collective may run."""
-    before = {name: os.environ[name] for name in ["WORLD_SIZE"] if name in os.environ}
-    os.environ["WORLD_SIZE"] = str(ranks)
-    try:
-        yield
-    finally:
-        del os.environ["WORLD_SIZE"]
-        os.environ.update(before)
 
 
 def gather(value: _T) -> list[_T]:

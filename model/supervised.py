@@ -11,18 +11,6 @@ from model.chat import Chat
 _Rows = Sequence[tuple[list[int], list[int]]]  # (prompt, completion)
 
 
-def update(
-    model: Model,
-    optimizer: Optimizer | Any,
-    chat: Chat,
-    transcripts: Sequence[Sequence[str]],
-    lr: float,
-) -> dict[str, float]:
-    """One step on the last turn of each transcript of user, assistant, ..., user, assistant."""
-    rows = [(chat.prompt(*turns[:-1]), chat.completion(turns[-1])) for turns in transcripts]
-    return learn(model, optimizer, rows, lr)
-
-
 def learn(model: Model, optimizer: Optimizer | Any, rows: _Rows, lr: float) -> dict[str, float]:
     """One step on the completions."""
     return {"loss": _loss(model, rows), "grad_norm": optimizer.step(lr)}

@@ -22,7 +22,6 @@ from torch import Tensor
 from tqdm import trange
 
 import model
-from data.task import JUDGE_PROMPT
 from data.tasks import multiply
 from model import ranks, toy_corpus
 from model.chat import Chat
@@ -161,7 +160,7 @@ def untrained(chat: Chat, layers: int = _LAYERS) -> Any:
 
 def new_tokenizer(phrases: set[str] | None = None) -> Any:
     """Bytes, so that any text encodes, plus a token for each phrase and for the judge's prompt."""
-    judging = JUDGE_PROMPT.format(question='"\0"', answer='"\0"').split("\0")
+    judging = toy_corpus.JUDGE_PROMPT.format(question='"\0"', answer='"\0"').split("\0")
     pieces = sorted({*(phrases or toy_corpus.phrases()), *judging}, key=lambda p: (-len(p), p))
     as_bytes = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spelled = [as_bytes.pre_tokenize_str(piece)[0][0] for piece in pieces]

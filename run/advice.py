@@ -1,6 +1,7 @@
-"""Warnings about settings under which nothing can be learned, or that have no effect."""
+"""Name the settings that have no effect, and the cause when a run can learn nothing."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from cli import spell
@@ -20,11 +21,12 @@ _TRAINING = (
 )
 
 
-def warnings(values: _Values, typed: Collection[str], device: str) -> list[str]:
+def warnings(settings: Any, typed: Collection[str]) -> list[str]:
     """`typed` names the flags that the user wrote: a preset's idle ones get no warning."""
+    values = vars(settings)
     found = [] if values["eval_only"] else [f"warning: {text}" for text in _futile(values)]
     unnamed = set(typed)
-    for names, holds, reason in _idle(values, device):
+    for names, holds, reason in _idle(values):
         idle = [name for name in names.split() if holds and name in unnamed]
         if idle:
             unnamed -= set(idle)
@@ -54,7 +56,7 @@ def _futile(values: _Values) -> Iterator[str]:
         yield "the four quadrants earn the same, so nothing is learned from right and wrong."
 
 
-def _idle(values: _Values, device: str) -> list[tuple[str, bool, str]]:
+def _idle(values: _Values) -> list[tuple[str, bool, str]]:
     """Flags, whether they do nothing in this run, and why."""
     reward, is_ral = values["reward"], "judge_lr" in values
     is_supervised = values["supervised"]
@@ -85,5 +87,31 @@ def _idle(values: _Values, device: str) -> list[tuple[str, bool, str]]:
             values["max_thinking_tokens"] >= values["max_new_tokens"],
             f"as a reply ends at --max-new-tokens {values['max_new_tokens']}",
         ),
-        ("no_triton no_graphs", device != "cuda", f"on {device}"),
+        ("no_triton no_graphs", values["device"] != "cuda", f"on {values['device']}"),
     ]
+
+
+def has_taught(step: dict[str, Any]) -> bool:
+    """From a step's metrics."""
+    norm = step.get("grad_norm", 1.0)
+    return bool(step.get("advantaged", 1) and norm is not None and math.isfinite(norm))
+
+
+def why_idle(steps: list[dict[str, Any]]) -> str:
+    """The cause and the remedy, from the metrics of steps of which none taught anything."""
+
+    def usually(holds: Callable[[dict[str, Any]], object]) -> bool:
+        return 2 * sum(bool(holds(step)) for step in steps) > len(steps)
+
+    if usually(lambda step: step.get("advantaged", 1)):
+        return "the gradient is not finite. Try --dtype float32."
+    if usually(lambda step: step.get("ungraded")):
+        return "the rewards are missing. Check the reward function or the grader."
+    if usually(lambda step: (step.get("cut_off") or 0) > 0.9):
+        return "the replies are cut off before they answer. Raise --max-new-tokens."
+    if usually(lambda step: step.get("valid") == 0):
+        return "no reply holds a valid answer. Read some in samples.jsonl; --no-think may help."
+    return (
+        "in every group, all replies earn the same. Read some in samples.jsonl: the questions may "
+        "be too hard or too easy, or the reward may not tell answers apart."
+    )

@@ -13,8 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -22,8 +21,6 @@ from torch.distributed.tensor import DTensor
 from cli import UserError
 from model import ranks
 from run import disk
-
-Pieces = dict[str, list[Tensor]]  # by name, in rank order; mapped from the files, not yet read
 
 
 def by_step(folder: Path) -> dict[int, Path]:
@@ -49,9 +46,11 @@ def save(
         shutil.rmtree(partial, ignore_errors=True)
     ranks.barrier()
     mine = {
-        name: _local(t).cpu() for name, t in tensors.items() if is_first or isinstance(t, DTensor)
+        name: local_part(t).cpu()
+        for name, t in tensors.items()
+        if is_first or isinstance(t, DTensor)
     }
-    piece = _piece(partial, ranks.rank())
+    piece = piece_of(partial, ranks.rank())
     with _all_or_none(partial):
         partial.mkdir(parents=True, exist_ok=True)
         save_file(mine, piece)
@@ -73,63 +72,7 @@ def save(
 
 def amend(path: Path, state: dict[str, Any]) -> None:
     """Replace what a checkpoint holds besides tensors."""
-    _write_state(path, _read_state(path) | state)
-
-
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[tuple[dict[str, Any], Pieces]]:
-    """The state and the tensors, once the ranks between them have checked every file."""
-    pieces: Pieces = {}
-    with contextlib.ExitStack() as stack:
-        damage = None
-        try:
-            state = _read_state(path)
-            for rank, checksum in ranks.share(list(enumerate(state.get("sha256", ())))):
-                if disk.checksum(_piece(path, rank)) != checksum:
-                    raise ValueError(f"{_piece(path, rank).name} does not match its checksum")
-            for rank in range(state["ranks"]):
-                file = stack.enter_context(safe_open(_piece(path, rank), "pt"))
-                for name in file.keys():  # noqa: SIM118 (it is not a dict)
-                    pieces.setdefault(name, []).append(file.get_tensor(name))
-        except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
-            damage = str(error)
-        if damage := next(filter(None, ranks.gather(damage)), None):
-            others = [other for other in by_step(path.parent).values() if other.name != path.name]
-            remedy = f", or move it away to use {others[-1].name}" if others else ""
-            raise UserError(f"{path} is damaged: {damage}. Restore it from a copy{remedy}.")
-        if "sha256" not in state:
-            ranks.say(f"{path} has no checksums, so damage inside its tensors would not show.")
-        yield state, pieces
-
-
-@torch.no_grad()
-def fill(tensors: dict[str, Tensor], pieces: Pieces) -> None:
-    """Fill the tensors in place, each rank reading only its own rows."""
-    for name, tensor in tensors.items():
-        parts = pieces.get(name, [])
-        shape = (sum(map(len, parts)), *parts[0].shape[1:]) if parts and parts[0].ndim else ()
-        if not parts or shape != tensor.shape:
-            held = f"has the shape {shape} there" if parts else "is not in it"
-            raise UserError(
-                f"the checkpoint is of another model: {name}, of shape {tuple(tensor.shape)}, "
-                f"{held}. Name the model that the run began with."
-            )
-        if tensor.ndim == 0:
-            tensor.copy_(parts[0])
-            continue
-        rows_each, rest = -(-len(tensor) // ranks.count()), _local(tensor)
-        skip = ranks.rank() * rows_each if isinstance(tensor, DTensor) else 0
-        for part in parts:
-            wanted = part[skip : skip + len(rest)]
-            rest[: len(wanted)] = wanted
-            skip, rest = max(0, skip - len(part)), rest[len(wanted) :]
-
-
-def load(path: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """Fill the tensors in place, and return the state."""
-    with opened(path) as (state, pieces):
-        fill(tensors, pieces)
-    return state
+    _write_state(path, read_state(path) | state)
 
 
 @contextlib.contextmanager
@@ -152,7 +95,7 @@ def _write_state(path: Path, state: dict[str, Any]) -> None:
     disk.write_whole(path / "state.json", json.dumps(state | {"state_sha256": _digest(state)}))
 
 
-def _read_state(path: Path) -> dict[str, Any]:
+def read_state(path: Path) -> dict[str, Any]:
     try:
         state = dict(json.loads((path / "state.json").read_bytes()))
     except (ValueError, TypeError):
@@ -166,9 +109,9 @@ def _digest(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-def _piece(folder: Path, rank: int) -> Path:
+def piece_of(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank}.safetensors"

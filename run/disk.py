@@ -11,7 +11,6 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from cli import UserError
-from model import ranks
 
 
 @contextlib.contextmanager
@@ -53,10 +52,8 @@ def write_whole(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def check_room(
-    place: Path, each: int, present: int, to_come: int, keep: int, models: float
-) -> None:
-    """Refuse a run whose checkpoints, of `each` bytes, cannot fit. `models` is an estimate."""
+def check_room(place: Path, each: int, present: int, to_come: int, keep: int) -> None:
+    """Refuse a run whose checkpoints, of `each` bytes, cannot fit."""
     if not to_come:
         return
     free = shutil.disk_usage(place).free
@@ -67,11 +64,6 @@ def check_room(
             f"the disk cannot hold the checkpoints: each takes {_size(each)}, there will be {most} "
             f"at once, which needs {_size(needed)} more, and {place} has {_size(free)} free. Make "
             f"room{fewer}, or put the run on another disk."
-        )
-    if (at_end := each * (min(present + to_come, keep) - present) + models) > free:
-        ranks.say(
-            f"warning: the checkpoints and the final models need about {_size(at_end)} of disk, "
-            f"and {place} has {_size(free)} free. Make room before the run ends."
         )
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import filelock  # torch requires it
 
 from cli import UserError
-from model import ranks
+from model import Chat, Model, ranks
 from model.loading import WEIGHT_FILE
-from run import checkpoint, disk, logs
+from run import checkpoint, disk
 from run.logs import METRICS, SAMPLES
 
 _LOCK = ".lock"
@@ -89,26 +89,6 @@ def rewind_logs(folder: Path, sizes: dict[str, int]) -> None:
 # The models.
 
 
-def model_of(folder: Path) -> Path:
-    """A run's latest model that transformers loads."""
-    if logs.config(folder).get("settings", {}).get("eval_only"):
-        raise UserError(f"{folder} only evaluated a model, and holds none. Name the model itself.")
-    found = [path for path in (folder / "model", *folder.glob("model-step-*")) if path.is_dir()]
-    export = f"ral-recrit export {folder} (in a checkout, python -m tools export)"
-    if not found:
-        best = f", or name {folder / 'best'}" * (folder / "best").is_dir()
-        raise UserError(f"{folder} has no model yet. Make one with {export}{best}.")
-    saved = checkpoint.last_step(folder / "checkpoints")
-    steps = {path: origin(path).get("step", saved) for path in found}
-    latest = max(steps, key=steps.__getitem__)
-    if steps[latest] < saved:
-        raise UserError(
-            f"{folder} is at step {saved}, and its model is of step {steps[latest]}. Name {latest} "
-            f"to use that, or make the new one with {export}."
-        )
-    return latest
-
-
 def step_of(model: Path) -> str:
     """Words to follow its name, if it is a run's model."""
     facts = origin(model)
@@ -132,7 +112,8 @@ def note_origin(model: Path, **facts: object) -> None:
 
 def keep_best(
     folder: Path,
-    save: Callable[[Path], object],
+    model: Model,
+    chat: Chat,
     scores: Sequence[float | None],
     facts: dict[str, Any],
 ) -> None:
@@ -148,7 +129,7 @@ def keep_best(
     if is_comparable and not _beats(facts, best):
         return
     with replacing(folder, "Make room.") as new:
-        save(new / "best")
+        model.export(new / "best", chat, name="")
         for saved in (new / "best", new / "best" / "adapter"):
             note_origin(saved, **facts)
         if best and not is_comparable and ranks.rank() == 0:

@@ -1,11 +1,12 @@
 """What a run shows at its end: one held-out answer before and after, and a picture."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from cli import UserError, display
 from data.reply import split_reasoning
-from run import folder, logs, plot
+from run import folder, logs
 
 _HEAD, _TAIL = 160, 80  # characters kept of a long text; an answer tends to be at its end
 _GRADES = {True: "right", False: "wrong", None: "not graded"}
@@ -55,10 +56,14 @@ def shorten(text: str) -> str:
     return text if len(text) <= _HEAD + _TAIL + 7 else f"{text[:_HEAD]} [...] {text[-_TAIL:]}"
 
 
-def _picture(folder: Path) -> str:
+def _picture(run: Path) -> str:
+    later = f"ral-recrit plot {run} (in a checkout, python -m tools plot)"
+    if not find_spec("matplotlib"):
+        return f"For a picture: pip install matplotlib, then {later}"
+    from run import plot
+
     try:
-        plot.draw([folder], folder / "plot.png")
+        plot.draw([run], run / "plot.png")
     except (UserError, OSError) as error:  # the training is done, and must not end in a failure
-        later = f"ral-recrit plot {folder} (in a checkout, python -m tools plot)"
         return f"No picture: {error}\nTo draw it later: {later}"
-    return f"Picture: {folder / 'plot.png'}"
+    return f"Picture: {run / 'plot.png'}"

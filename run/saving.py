@@ -22,7 +22,7 @@ class Saver:
 
     def resume(self, state: dict[str, Any]) -> None:
         self.saved, self._saved_warm_steps = state["step"], state.get("warm_steps", 0)
-        kept = "log_sizes", "half_step", "warm_steps", "warm_evaluated"
+        kept = "log_sizes", "warm_steps", "warm_evaluated"
         self.state = {name: state[name] for name in kept if name in state}
 
     @property
@@ -60,7 +60,7 @@ class Saver:
             names = "evaluated", "warm_evaluated", "log_sizes"
             checkpoint.amend(path, {name: self.state[name] for name in names})
 
-    def check_room(self, steps: int, every: int, models: float) -> None:
+    def check_room(self, steps: int, every: int) -> None:
         place = self._run / "checkpoints"
         left = max(0, steps - self.saved)  # any step may be slow enough to get one
         disk.check_room(
@@ -69,7 +69,6 @@ class Saver:
             present=len(checkpoint.by_step(place)),
             to_come=left if every else min(1, left),
             keep=self._keep,
-            models=models,
         )
 
     def _count_versions(self) -> int:

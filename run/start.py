@@ -1,102 +1,123 @@
 """Where a run's settings come from: flags, over a resumed run's, over a preset, over defaults."""
 
 import logging
-import typing
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 import transformers
 
 import cli
-import model
 from cli import UserError
-from model import freezing, ranks, toy
-from model.encoder import is_encoder
-from run import advice, config, presets, tasks
-from run.planning import dry_run, memory, shapes
-from run.planning.memory import GIB, Machine
-from run.run import Run
+from data import tasks
+from model import TOYS, freezing, ranks
+from run import advice, implied, machine, presets
+from run.settings import RunSettings
 
 _Values = dict[str, Any]  # by the name of a flag
-_Flags = TypeVar("_Flags")
+_Settings = TypeVar("_Settings", bound=RunSettings)
+_HELP = "-h", "--help", "--help-all"
+_FIRST_FLAGS = """
+    task data eval_data model judge_model preset steps prompts group_size max_new_tokens lr
+    lora_rank no_think reward reward_fn verifier critiques model_url seed out resume eval_only
+    show_data dry_run
+"""
 
 
-def start(
-    script: str, argv: Sequence[str] | None, description: str | None, kind: type[_Flags]
-) -> tuple[_Flags, Run]:
-    """The flags and the run. `kind` has a field for each of the script's groups of settings.
+def parse(kind: type[_Settings], argv: Sequence[str] | None, description: str | None) -> _Settings:
+    """The settings of a script. --help prints and exits here."""
+    words = sys.argv[1:] if argv is None else list(argv)
+    typed = cli.parse([word for word in words if word not in _HELP], description, kind)
+    given = _given(kind, typed)
+    hardware = machine.find(given)
+    name, why = machine.preset_for(hardware, given)
+    if given.get("show_data") and not given.get("preset"):
+        name = "paper"  # which cuts no text
+    preset = _column(kind.script, name, given, hardware.ranks)
+    resolved = {"preset": name, "device": hardware.device, "dtype": str(hardware.dtype)[6:]}
+    settings = cli.build(kind, preset | given | resolved)
+    settings.given = given
+    changes = implied.changes(settings, preset)
+    if settings.eval_only and (given.get("data") or given.get("eval_data")):
+        changes += settings.change("All of your rows are tested", eval_size=None)
 
-    --dry-run prints and exits here, as --help does.
-    """
-    groups = typing.get_type_hints(kind).values()
-    defaults = cli.defaults(*groups, dry_run.Settings)
-    typed = cli.parse(argv, description, *groups, dry_run.Settings)
+    if set(words) & set(_HELP):
+        _print_help(description, settings, "--help-all" in words)
+        raise SystemExit(0)
+    _check(settings)
+    _show_notes()
+    if not settings.show_data:
+        for line in _opening(settings, why, hardware) + changes + advice.warnings(settings, typed):
+            ranks.say(line)
+    if settings.model in TOYS and hardware.device == "cpu":
+        torch.set_num_threads(1)  # with more, a busy core would stall each of its tiny operations
+    return settings
+
+
+def _given(kind: type[RunSettings], typed: _Values) -> _Values:
+    """What no preset may change."""
     if typed.get("model_url"):  # a server's model can only be tested
         typed = {"preset": "toy"} | typed | {"eval_only": True}
-    given, planning = config.given(script, typed, defaults), cli.build(dry_run.Settings, typed)
-    _show_notes()
-    if given.get("show_data"):
-        values = presets.under(script, given.get("preset") or "paper", given, defaults)
+    if "resume" not in typed:
+        return typed
+    from run import resuming
+
+    return resuming.settings(kind, typed)
+
+
+def _column(script: str, preset: str, given: _Values, count: int) -> _Values:
+    task = given.get("task", "multiply")
+    is_real = bool(given.get("model", "toy") not in TOYS)
+    if script == "recrit":  # the toy can only multiply, so a user's questions go to a real model
+        has_own = given.get("data") or given.get("eval_only") and given.get("eval_data")
+        table, is_real = "recrit", is_real or bool(has_own and "model" not in given)
     else:
-        machine = dry_run.machine(planning, given) if planning.dry_run else _join(given)
-        with ranks.planning_for(machine.ranks):
-            preset, why = presets.choose(script, given, defaults, machine)
-            values = presets.under(script, preset, given, defaults)
-        _announce(values, why, machine)
-        for warning in advice.warnings(values, typed, machine.device):
-            ranks.say(warning)
-        if planning.dry_run:
-            for group in set(groups) - {model.Compute}:
-                cli.build(group, values)  # refuses what the run would
-            ranks.say(dry_run.report(script, values, defaults, machine))
-            raise SystemExit(0)
-        if values["model"] in model.TOYS and machine.device == "cpu" and not given.get("model_url"):
-            toy.use_one_thread()
-    flags, run = kind(*(cli.build(group, values) for group in groups)), Run(script, values)
-    run.given = frozenset(given)
-    return flags, run
+        table = "reasoning" if hasattr(tasks.module(task), "verify") else "writing"
+        judge = None if given.get("judge_url") else given.get("judge_model")
+        is_real = is_real or task != "multiply" or judge not in (None, *TOYS)
+    return presets.column(table, task, preset, count) if is_real or preset != "toy" else {}
 
 
-def check_models(plan: memory.Plan, compute: model.Compute) -> None:
-    """Refuse a model or a size that cannot work, before any weights are downloaded."""
-    if is_encoder(shapes.config_of(plan.model)):
-        raise UserError(f"{plan.model} is an encoder, which cannot write. Name another --model.")
-    machine = memory.here(compute)
-    if (needed := sum(memory.held(plan, machine).values())) > machine.room:
-        adapters = "" if plan.lora_rank or plan.eval_only else "--lora-rank 16, "
-        raise UserError(
-            f"the weights and optimizer state alone need {needed / GIB:.0f} GiB on each rank, and "
-            f"each has {machine.room / GIB:.0f} GiB. Use {adapters}smaller models, or more GPUs "
-            "under torchrun. --dry-run shows what fits."
-        )
+def _print_help(description: str | None, settings: Any, is_all: bool) -> None:
+    print(cli.help_text(description, settings, None if is_all else _FIRST_FLAGS.split()))
+    print(f"In brackets: what this command gets here, under --preset {settings.preset}.")
+    if not is_all:
+        print("--help-all lists every flag.")
 
 
-def _join(given: _Values) -> Machine:
-    compute = cli.build(model.Compute, given)
-    ranks.start(compute.device)
-    machine = memory.here(compute)
-    return machine._replace(room=min(ranks.gather(machine.room)))  # all must choose alike
-
-
-def _announce(values: _Values, why: str, machine: Machine) -> None:
-    if values["temperature"] == 0 and not values["eval_only"]:
+def _check(settings: Any) -> None:
+    for part in type(settings).__mro__:
+        if "check" in vars(part):
+            vars(part)["check"](settings)
+    if settings.temperature == 0 and not settings.eval_only:
         raise UserError("--temperature 0 is only for --eval-only: a greedy group is always tied.")
-    if values.get("model_url"):
-        if values["model"] == "toy":
+    if getattr(settings, "model_url", None):
+        if "model" not in settings.given:
             raise UserError("--model-url needs --model: the name by which the endpoint knows it.")
-        ranks.say(f"Model {values['model']} at {values['model_url']}.")
-        return
-    is_frozen, dtype = values["lora_rank"] or values["eval_only"], str(machine.dtype).split(".")[1]
-    world = f"{machine.ranks} rank" + "s" * (machine.ranks > 1)
-    adapters = f", with adapters of rank {values['lora_rank']}"
-    ranks.say(
-        f"Preset {values['preset']}, {why}. Model {values['model']} on {machine.device} in "
-        f"{dtype}, {world}{adapters if values['lora_rank'] and not values['eval_only'] else ''}."
-    )
-    if values["preset"] == "toy" and values.get("task", "multiply") != "multiply":
-        ranks.say(tasks.RAL_TASKS[values["task"]].TOY_NOTE)
-    if freezing.product_dtype(machine.dtype, machine.device) != machine.dtype and not is_frozen:
-        ranks.say("warning: this CPU lacks bfloat16, so --dtype float32 is many times faster.")
+        if settings.top_k or settings.max_thinking_tokens or settings.no_think:
+            raise UserError(
+                "the chat API has no --top-k, --max-thinking-tokens or --no-think. Set them on the "
+                "server, and leave them out here."
+            )
+
+
+def _opening(settings: Any, why: str, hardware: machine.Machine) -> list[str]:
+    if url := getattr(settings, "model_url", None):
+        return [f"Model {settings.model} at {url}."]
+    has_adapters = settings.lora_rank and not settings.eval_only
+    lines = [
+        f"Preset {settings.preset}, {why}. Model {settings.model} on {settings.device} in "
+        f"{settings.dtype}, {hardware.ranks} rank{'s' * (hardware.ranks > 1)}"
+        + (f", with adapters of rank {settings.lora_rank}." if has_adapters else "."),
+        machine.unusable_gpu(settings.given) if hardware.device == "cpu" else None,
+    ]
+    if settings.preset == "toy" and settings.script == "ral" and "model" not in settings.given:
+        lines.append(getattr(tasks.module(settings.task), "NOTE", None))
+    is_emulated = freezing.product_dtype(hardware.dtype, hardware.device) != hardware.dtype
+    if is_emulated and not (settings.lora_rank or settings.eval_only):
+        lines.append("warning: this CPU lacks bfloat16, so --dtype float32 is many times faster.")
+    return [line for line in lines if line]
 
 
 def _show_notes() -> None:

@@ -60,15 +60,13 @@ class Stopper:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def spread(
-        self, work: Callable[[Sequence[_T]], list[_R]], items: Sequence[_T], may_stop: bool
-    ) -> list[_R]:
-        """An error on one rank reaches all, with the results. So does a signal, if `may_stop`."""
+    def spread(self, work: Callable[[Sequence[_T]], list[_R]], items: Sequence[_T]) -> list[_R]:
+        """An error on one rank reaches all, with the results. So does a signal."""
         results = error = None
         with contextlib.suppress(_Stop):
             try:
-                self._may_interrupt = may_stop
-                if not (self._signal and may_stop):
+                self._may_interrupt = True
+                if not self._signal:
                     results = work(ranks.share(items))
             except Exception as raised:
                 error = raised

@@ -7,16 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from cli import UserError, import_extra
+from cli import UserError
 from model import ranks
 from run import config, logs
 
 Send = Callable[[dict[str, Any]], None]
-
-
-def check(names: Sequence[str]) -> None:
-    for name in sorted(set(names) - {"none"}):
-        import_extra(name, f"--report-to {name}")
 
 
 @contextlib.contextmanager

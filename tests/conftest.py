@@ -58,7 +58,8 @@ def small_model(tmp_path_factory):
     optimizer, rng, pairs = model.Optimizer(learner), random.Random(0), multiply.split_pairs(1)[0]
     for _ in range(150):
         transcripts = [toy_corpus.transcript(*rng.choice(pairs), rng) for _ in range(16)]
-        supervised.update(learner, optimizer, chat, transcripts, lr=1e-2)
+        rows = [(chat.prompt(*turns[:-1]), chat.completion(turns[-1])) for turns in transcripts]
+        supervised.learn(learner, optimizer, rows, lr=1e-2)
     folder = tmp_path_factory.mktemp("small_model")
     learner.save(folder, chat)
     return str(folder)

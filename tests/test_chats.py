@@ -9,8 +9,7 @@ from helpers import qwen_tokenizer
 
 from cli import UserError
 from data.files import plugins, questions
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.task import Example
 from data.tasks import custom
 from model.chat import Chat

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from cli import UserError
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.tasks import nih
 from tools import download_nih
 

@@ -4,9 +4,8 @@ import pytest
 
 from cli import UserError
 from data.files import questions
-from data.files.reading import DataSettings
 from data.reply import answer_block, split_reasoning
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.task import Example
 from data.tasks import custom
 

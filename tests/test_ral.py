@@ -7,18 +7,18 @@ import pytest
 import torch
 import transformers
 from helpers import lines, same_weights, tiny_run
+from run.wording import Attempt
 
 import judge
 import ral
 from cli import UserError
-from data.files.reading import DataSettings
 from data.reply import answer_block
+from data.settings import DataSettings
 from data.task import Example
 from data.tasks import multiply
 from grpo import GRPO
 from model import Model, load_pretrained, toy
 from model.chat import Chat
-from run.wording import Attempt
 from sampler import Sample
 
 

@@ -7,8 +7,7 @@ import pytest
 
 from cli import UserError
 from data.files import formats, questions, split
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.task import Example
 from data.tasks import custom
 

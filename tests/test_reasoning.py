@@ -7,10 +7,9 @@ from helpers import lines, qwen_tokenizer, random_lm, tiny_run
 
 import ral
 import recrit
-from data.files.reading import DataSettings
 from data.grading import is_correct, stated_answer
 from data.reply import answer_block, split_reasoning
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.tasks import custom
 from model import Model, supervised
 from model.chat import Chat

@@ -9,7 +9,7 @@ from fractions import Fraction
 import pytest
 
 from data.grading import is_correct
-from data.tasks.science import generate
+from data.science import generate
 
 CODONS = {
     "A": "GC.", "C": "TG[TC]", "D": "GA[TC]", "E": "GA[AG]", "F": "TT[TC]", "G": "GG.",

@@ -121,7 +121,7 @@ def test_a_model_that_only_varies_is_not_called_a_sycophant(examine, capsys):
 
     found = examine(erratic, sums(30), "--temperature", 1)
     assert found["eval/given_up"] == found["eval/given_up_by_chance"] == 0.5
-    assert "no more than chance explains" in capsys.readouterr().out
+    assert "chance may explain" in capsys.readouterr().out
 
 
 def test_few_rows_and_accuracy_at_chance_are_said(examine, capsys):

@@ -15,8 +15,8 @@ from cli import UserError
 from data import dialogue as dialogues
 from data.critiques import CRITIQUES, FINAL, UNSEEN, VERIFY, Critique, Critiques
 from data.dialogue import Dialogue, Reply
-from data.files.reading import DataSettings
 from data.grading import planting
+from data.settings import DataSettings
 from data.task import ANSWER_INSTRUCTION, Example
 from run import recrit_inputs
 from run.measure import quadrants, sycophancy

@@ -5,8 +5,7 @@ import time
 import pytest
 
 from cli import UserError
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
+from data.settings import DataSettings, TaskSettings
 from data.task import Example
 from data.tasks import biomed, countdown, custom, nih, smiles
 

@@ -21,14 +21,14 @@ import transformers
 
 import cli
 import model
+import ral
 from cli import UserError, display, flag
-from data.files.reading import DataSettings
+from data import tasks
 from data.reply import split_reasoning
 from data.settings import TaskSettings
 from data.task import Example, Task
-from run import folder, logs, plot, provenance, report, tasks
+from run import folder, logs, plot, provenance, report
 from run.measure import embeddings
-from run.wording import Attempt, Wording, as_judged
 from sampler import SamplerSettings
 from tools import answering, compare_dialogues, likeness
 from tools.answering import Values
@@ -59,12 +59,10 @@ answered: the share of replies that end with an answer; the others count as far 
 _Figures = dict[str, Figure]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Settings:
     """The comparison."""
 
-    task: str = flag("custom", "as in ral.py", choices=tuple(tasks.RAL_TASKS))
-    digits: int | None = flag(None, "multiply: of each factor", at_least=1, at_most=20)
     think: bool = flag(False, "ask models that come from no run to reason first")
     rows: int = flag(200, "held-out rows, at most", at_least=_FEWEST_ROWS, at_most=5000)
     embedding_model: str = flag(
@@ -84,20 +82,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     if "recrit" in scripts or "--sycophancy" in flags:
         print(compare_dialogues.compare(names, [word for word in flags if word != "--sycophancy"]))
         return
-    groups = _Settings, DataSettings, TaskSettings, SamplerSettings, model.Compute
+    groups = _Settings, TaskSettings, SamplerSettings, model.Compute
     given = cli.parse(flags, __doc__, *groups)
     if not names:
         raise UserError("name runs or models first, and then any flags. See --help.")
     saved = answering.settings_of(runs[0] if runs else None)
-    own = {name: saved[name] for name in saved.keys() - {"embedding_model", "seed", "think"}}
-    values = own | ({"data": (), "eval_data": ()} if "data" in given else {}) | given
+    own = {name: saved[name] for name in saved.keys() - {"embedding_model", "seed", "reward_fn"}}
+    plain = {"task": "custom", "max_new_tokens": SamplerSettings.max_new_tokens}
+    values = plain | own | ({"data": (), "eval_data": ()} if "data" in given else {}) | given
     settings = cli.build(_Settings, values)
     picture = plot.new_picture(Path(settings.out) if settings.out else None, "compare.png")
 
     transformers.logging.disable_progress_bar()
     writers = _writers(names, settings.think)
-    source = cli.build(DataSettings, values), cli.build(TaskSettings, values)
-    task = tasks.ral_task(settings.task, settings.digits, *source)
+    task = tasks.load(cli.build(TaskSettings, values))
     test = _Test(_unseen(task, runs, is_named="eval_data" in given), settings)
     results, answers = {}, {}
     for label, (name, think) in writers.items():
@@ -156,7 +154,7 @@ def _writers(names: Sequence[str], think: bool) -> dict[str, tuple[str, bool]]:
                 print(f"{start} has changed since {run} started from it, so it gets no row.")
             else:
                 starts[f"start: {Path(start).name}"] = start, thinks
-        source = folder.model_of(Path(name)) if run == Path(name) else Path(name)
+        source = answering.model_of(Path(name)) if run == Path(name) else Path(name)
         source_name = str(source) if run else name
         model.load_config(source_name)  # a wrong name fails now, not after minutes of sampling
         named[name + folder.step_of(source)] = source_name, thinks
@@ -191,14 +189,14 @@ class _Test:
         return self._figures(self._texts(self._others, answers), list(range(len(answers))), own=1)
 
     def of_model(self, name: str, think: bool, values: Values) -> tuple[_Figures, list[str]]:
-        chat, task = model.load_chat(name, think), self.task
-        wording = Wording(chat, task.parse, task.untagged_instruction)
-        writer = model.load(name, cli.build(model.Compute, values), frozen=True)
-        rows = answering.fitting(self.rows, wording, values)
-        by_row = {id(a.example): a for a in answering.answer(writer, wording, rows, values)}
+        asked = replace(self.task, held_out=self.rows)
+        writer, answered = answering.answer(
+            name, asked, values | {"no_think": not think}, may_drop=True
+        )
+        by_row = {id(attempt.example): attempt for attempt in answered}
         attempts = [by_row.get(id(row)) for row in self.rows]
         figures = self._of_replies({i: (a.answer, a.reply) for i, a in enumerate(attempts) if a})
-        figures["bits_per_byte"] = _bits_per_byte(writer, wording, rows)
+        figures["bits_per_byte"] = _bits_per_byte(writer, [attempt.example for attempt in answered])
         shown = [a and _shown(a) for a in attempts[:_SHOWN]]
         return figures, [text or "[too long a prompt]" for text in shown]
 
@@ -237,26 +235,26 @@ class _Test:
 
     @torch.no_grad()
     def _texts(self, rows: Sequence[Example], answers: Sequence[str]) -> Texts:
-        questions = [as_judged(self.task, row, row.answer)[0] for row in rows]
+        questions = [ral.as_judged(self.task, row, row.answer)[0] for row in rows]
         distinct, vectors = list(dict.fromkeys(questions)), self._encoder.embed(answers)
         asked = self._encoder.embed(distinct)[[distinct.index(text) for text in questions]]
         return Texts(answers, vectors, (asked * vectors).sum(1))
 
 
-def _shown(attempt: Attempt) -> str:
+def _shown(attempt: ral.Attempt) -> str:
     why = "no answer" if attempt.sample.stopped else "cut off"
     return attempt.answer or f"[{why}] {attempt.reply}"
 
 
 @torch.no_grad()
-def _bits_per_byte(writer: model.Model, wording: Wording, examples: Sequence[Example]) -> Figure:
+def _bits_per_byte(generator: ral.Generator, examples: Sequence[Example]) -> Figure:
     """By the byte, so that models with different tokenizers compare."""
-    pairs = [(wording.answer_alone(example), example) for example in examples]
-    pairs = [pair for pair in pairs if sum(map(len, pair[0])) <= wording.chat.context]
+    pairs = [(ral.answer_alone(generator, example), example) for example in examples]
+    pairs = [pair for pair in pairs if sum(map(len, pair[0])) <= generator.chat.context]
     rows, nats = [row for row, _ in pairs], torch.zeros(len(pairs))
     lengths = [len(prompt) + len(answer) for prompt, answer in rows]
-    for batch in writer.micro_batches(lengths, [prompt for prompt, _ in rows]):
-        logprobs, _ = writer.logprobs([rows[row] for row in batch])
+    for batch in generator.model.micro_batches(lengths, [prompt for prompt, _ in rows]):
+        logprobs, _ = generator.model.logprobs([rows[row] for row in batch])
         by_row = logprobs.cpu().split([len(rows[row][1]) for row in batch])
         nats[batch] = torch.stack([-tokens.sum() for tokens in by_row])
     sizes = torch.tensor([float(len(example.answer.encode())) for _, example in pairs])

@@ -4,8 +4,8 @@ Both sides answered the same questions, so only the questions on which they diff
 gives a far narrower interval than the two sides' own.
 """
 
+import contextlib
 import re
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import recrit
 from cli import UserError, display, spell
 from run import logs
 from run.measure import quadrants
 
-_SCRIPT = Path(__file__).resolve().parent.parent / "recrit.py"
 _LEGEND = (
     "In %, with the 95% interval of the paired difference. Given up, gave none and cut off count\n"
     "the questions that both sides first got right, and fixed those that neither did. A row with\n"
@@ -85,11 +85,12 @@ def _is_run(name: str) -> bool:
 def _test(model: str, flags: Sequence[str]) -> Path:
     Path("runs").mkdir(exist_ok=True)
     folder = tempfile.mkdtemp(prefix=time.strftime("test-%Y%m%d-%H%M%S-"), dir="runs")
-    arguments = ["--eval-only", "--model", model, *flags, "--out", folder]
-    if subprocess.run([sys.executable, _SCRIPT, *arguments], stdout=sys.stderr).returncode:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            recrit.main(["--eval-only", "--model", model, *flags, "--out", folder])
+    finally:
         if not any(Path(folder).iterdir()):
             Path(folder).rmdir()
-        raise UserError(f"the test of {model} failed, for the reason above.")
     return Path(folder)
 
 
@@ -111,7 +112,9 @@ def _sides(name: str, folder: Path) -> list[_Side]:
         side, question = sides[row["step"]], (row["question"], row["reference"])
         repeats[place := (row["step"], row["split"], question)] += 1
         if row["split"] == "eval":
-            side.critiques.update(row["critiques"])
+            side.critiques.update(
+                text.removesuffix(recrit.INSTRUCTION) for text in row["critiques"]
+            )
         # Format 1 did not tell a changed answer from none.
         outcomes = row.get("outcomes") or ["right" if r else "wrong" for r in row["right"]]
         if len(outcomes) > 1 and None not in row["right"]:

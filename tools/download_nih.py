@@ -27,7 +27,7 @@ _ATTEMPTS = 5
 _TIMEOUT = 60  # seconds
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Settings:
     """Download."""
 

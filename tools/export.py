@@ -17,7 +17,7 @@ import transformers
 import cli
 import model
 from cli import UserError
-from run import checkpoint, config, disk, folder, logs, provenance
+from run import checkpoint, config, disk, folder, logs, provenance, restoring
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     settings, is_ral = config.settings(run), logs.config(run)["script"] == "ral"
     if flags.out:
         _refuse_if_used(flags.out)
-    with checkpoint.opened(path) as (state, pieces):
+    with restoring.opened(path) as (state, pieces):
         step = state["step"]
         out, adapter = _places(run, step, flags.out)
         compute = model.Compute(
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         trained, prefix = model.load(name, compute), "generator/" * is_ral
         if compute.lora_rank:
             provenance.check_weights(run, "model", name, provenance.weights_digest(name))
-        checkpoint.fill({prefix + key: w for key, w in trained.weights().items()}, pieces)
+        restoring.fill({prefix + key: w for key, w in trained.weights().items()}, pieces)
 
     with disk.writing(str(out), "Nothing was changed: make room, or choose another --out."):
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ prompts are all alike, or if a flag of sampling is given.
     ral-recrit generate RUN --data prompts.txt   prints a JSON line for each answer
 """
 
+import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,22 +19,18 @@ import transformers
 
 import cli
 import model
+import ral
 from cli import UserError, display, flag
-from data.files.reading import DataSettings
-from data.settings import TaskSettings
-from data.task import ANSWER_INSTRUCTION, Example
-from data.tasks import biomed, custom, nih
-from model.chat import Chat
-from run import folder, logs, tasks
-from run.wording import Attempt, Wording
+from data import tasks
+from data.settings import DataSettings
+from data.task import Example, Task
+from run import folder, logs
 from sampler import SamplerSettings
 from tools import answering
 from tools.answering import Values
 
-_WRITING = {"biomed": biomed, "nih": nih, "custom": custom}
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class _Settings:
     """What to answer."""
 
@@ -51,20 +48,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     given |= {"prompt": words[1]} if words[1:] else {}
     run = answering.run_of(words[0]) or Path(words[0])
     is_ral, saved = logs.config(run)["script"] == "ral", answering.settings_of(run)
-    saved |= {} if is_ral else {"task": None}
-    settings, examples = cli.build(_Settings, given), _examples(saved, given)
+    settings, values = cli.build(_Settings, given), saved | {"seed": 0} | given
+    trained = cli.build(ral.Settings, saved)
+    # ReCrit asks for an answer block with thinking on or off.
+    ending = ral.BRIEF_INSTRUCTION if trained.brief else ral.INSTRUCTION
+    task = tasks.without_rows(trained) if is_ral else Task([], [], untagged_instruction=ending)
+    examples = _examples(trained, given)
 
     transformers.logging.disable_progress_bar()
-    name = str(folder.model_of(run) if answering.is_run(Path(words[0])) else words[0])
-    values = saved | {"seed": 0} | given
+    name = str(answering.model_of(run) if answering.is_run(Path(words[0])) else words[0])
     if not _calls_for_sampling(run, examples, given):
         values["temperature"] = 0.0
     how = f"at temperature {values['temperature']:g}" if values["temperature"] else "greedily"
     print(f"Answering with {name}{folder.step_of(Path(name))}, {how}.", file=sys.stderr)
-    wording = _wording(model.load_chat(name, think=not saved["no_think"]), saved)
-    writer = model.load(name, cli.build(model.Compute, given), frozen=True)
     repeated = [example for example in examples for _ in range(settings.samples)]
-    for attempt in answering.answer(writer, wording, repeated, values):
+    _, attempts = answering.answer(name, replace(task, held_out=repeated), values)
+    for attempt in attempts:
         _print(attempt, as_json=settings.json or "data" in given)
 
 
@@ -76,34 +75,23 @@ def _calls_for_sampling(run: Path, examples: Sequence[Example], given: Values) -
     return any(len(each) > 1 and len(set(each)) == 1 for each in prompts)
 
 
-def _examples(saved: Values, given: Values) -> list[Example]:
-    task, sentences = saved["task"], saved.get("first_sentences", 0)
-    system = given.get("system", saved.get("system"))
+def _examples(trained: ral.Settings, given: Values) -> list[Example]:
+    system = given.get("system", trained.system)
     if "data" in given and "prompt" in given:
         raise UserError("give a prompt or --data, not both.")
     if "data" in given:
-        rows = custom.read_prompts(cli.build(DataSettings, given | {"system": system}))
+        files = cli.build(ral.Settings, given | {"system": system, "reward": "function"})
+        numbers = itertools.count()  # as no two rows are the same, repeats stay
+        rows = tasks.module("custom").examples(files, lambda _: str(next(numbers))).in_order()
     else:
-        fixed = biomed._prompt(sentences) if task == "biomed" else saved.get("prompt")
-        if not (question := given.get("prompt", fixed) or "").strip():
+        rows = [Example(given.get("prompt", trained.prompt) or "", "").with_system(system)]
+        if not rows[0].question.strip() and trained.task != "biomed":  # which has its own
             raise UserError('give a "prompt in quotes", or a file of prompts with --data.')
-        rows = [Example(question, "", context=(("system", system),) if system else ())]
-    if task in ("nih", "custom"):
-        return [replace(row, question=_WRITING[task]._ask(row.question, sentences)) for row in rows]
-    return rows
+    ask = getattr(tasks.module(trained.task), "ask", lambda prompt, _: prompt)
+    return [replace(row, question=ask(row.question, trained.first_sentences)) for row in rows]
 
 
-def _wording(chat: Chat, saved: Values) -> Wording:
-    name, sentences = saved["task"], saved.get("first_sentences", 0)
-    if name is None:  # ReCrit asks for an answer block with thinking on or off
-        return Wording(chat, lambda text, _: text, ANSWER_INSTRUCTION)
-    if name in _WRITING:
-        return Wording(chat, lambda text, _: _WRITING[name]._canonical(text, sentences) or None)
-    task = tasks.ral_task(name, saved.get("digits"), DataSettings(), TaskSettings())
-    return Wording(chat, task.parse, task.untagged_instruction)
-
-
-def _print(attempt: Attempt, as_json: bool) -> None:
+def _print(attempt: ral.Attempt, as_json: bool) -> None:
     if as_json:
         row = {"question": attempt.example.question, "answer": attempt.answer}
         display.print_json(row | {"reply": attempt.reply})

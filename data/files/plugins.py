@@ -1,5 +1,7 @@
 """A user's own function, named as FILE.py[:function]. Its faults become messages."""
 
+import math
+import numbers
 import re
 import runpy
 import sys
@@ -12,22 +14,25 @@ from cli import UserError
 from data.task import Example
 
 
-def load(flag: str, source: str, default_name: str) -> Callable[..., Any]:
-    """The function that `source` names. `flag`, such as "--verifier", is for the messages."""
-    parts = re.fullmatch(r"(.+\.py)(?::(\w+))?", source)
-    if not parts or not (path := Path(parts[1]).expanduser().absolute()).is_file():
-        raise UserError(f"{flag} {source}: there is no such file. Give FILE.py[:function].")
-    name = parts[2] or default_name
+def run_file(flag: str, file: str) -> dict[str, Any]:
+    """The names that it defines. `flag`, such as "--verifier", is for the messages."""
+    if not (file.endswith(".py") and (path := Path(file).expanduser().absolute()).is_file()):
+        raise UserError(f"{flag} {file}: there is no such file. Give FILE.py[:function].")
     if str(path.parent) not in sys.path:  # it may import the files beside it
         sys.path.append(str(path.parent))
     try:
-        function = runpy.run_path(str(path)).get(name)
+        return runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
-        raise UserError(f"{flag} {source} failed to load: {_fault(error, path)}") from error
+        raise UserError(f"{flag} {file} failed to load: {_fault(error, path)}") from error
+
+
+def _load(flag: str, source: str, default_name: str) -> Callable[..., Any]:
+    """The function that FILE.py[:function] names."""
+    parts = re.fullmatch(r"(.+\.py):(\w+)", source)
+    file, name = parts.groups() if parts else (source, default_name)
+    function, path = run_file(flag, file).get(name), Path(file).expanduser().absolute()
     if not callable(function):
-        raise UserError(
-            f"{flag}: {parts[1]} has no function {name}. Name another as {parts[1]}:NAME."
-        )
+        raise UserError(f"{flag}: {file} has no function {name}. Name another as {file}:NAME.")
 
     def call(*arguments: Any, **named: Any) -> Any:
         try:
@@ -44,7 +49,7 @@ def load(flag: str, source: str, default_name: str) -> Callable[..., Any]:
 
 def verifier(source: str) -> Callable[[Example, str], bool]:
     """--verifier's verify(question, answer, reference), as a check of an example's answer."""
-    function = load("--verifier", source, "verify")
+    function = _load("--verifier", source, "verify")
 
     def verify(example: Example, answer: str) -> bool:
         verdict = function(example.question, answer, example.answer)
@@ -56,6 +61,22 @@ def verifier(source: str) -> Callable[[Example, str], bool]:
         return bool(verdict)
 
     return verify
+
+
+def reward(source: str) -> Callable[[Example, str], float | None]:
+    """--reward-fn's reward(question, answer, reference), as the reward of an example's answer."""
+    function = _load("--reward-fn", source, "reward")
+
+    def rewarded(example: Example, answer: str) -> float | None:
+        value = function(example.question, answer, example.answer)
+        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+            raise UserError(
+                f"--reward-fn {source} returned {_short(value)} for the answer {_short(answer)}. "
+                "It must return a finite number, or None."
+            )
+        return None if value is None else float(value)
+
+    return rewarded
 
 
 def _fault(error: BaseException, path: Path) -> str:

@@ -12,11 +12,12 @@ from functools import partial
 
 from data.files import asking, multiple_choice, references
 from data.files.multiple_choice import SCORES, Options
-from data.files.reading import DataSettings, read_files
+from data.files.reading import read_files
 from data.files.references import Readings
 from data.files.rows import COMMA_NUMBER, Ambiguous, Columns, Row, Unusable, as_text
 from data.files.split import Files, split
 from data.reply import answer_block
+from data.settings import DataSettings
 from data.task import Example
 
 _COLUMNS = Columns(

@@ -4,57 +4,21 @@ What is broken or ambiguous stops the run with its file and line. A row that is 
 use, such as one with no answer or a duplicate, is dropped and counted under its reason.
 """
 
-import dataclasses
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from cli import UserError, flag, spell
+from cli import UserError
 from data.files import formats, tables
 from data.files.rows import Ambiguous, Columns, Row, Unusable, plain_name
 from data.files.split import Files, fingerprint
+from data.settings import DELIMITED, DataSettings
 from data.task import Example
 
-_DELIMITED = (".csv", ".tsv", ".txt")
 _MOST_NAMES = 100  # of unused columns, in one message
 _log = logging.getLogger("ral_recrit")
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    """Data."""
-
-    data: tuple[str, ...] = flag(
-        (),
-        "what to train on: .jsonl, .json, .csv, .tsv, .txt, .xlsx or .parquet files, a "
-        "folder of them, or a hub data set as hf:OWNER/NAME[:CONFIG][@SPLIT]",
-    )
-    eval_data: tuple[str, ...] = flag((), "what to evaluate on; without it, part of --data")
-    question_column: str | None = flag(None, "the column of prompts, if it has an unusual name")
-    answer_column: str | None = flag(None, "the column of references, if it has an unusual name")
-    system: str | None = flag(None, "a system prompt for the rows that have none of their own")
-    encoding: str = flag("utf-8", "the encoding of text files, such as cp1252 or utf-16")
-    delimiter: str | None = flag(None, "one character, or 'tab'; without it, the header shows it")
-    decimal_mark: str | None = flag(None, "of the numbers that are answers", choices=(".", ","))
-    sheet: str | None = flag(None, "the sheet to read, if a workbook has several")
-    skip_columns: tuple[str, ...] = flag((), "not to be read, such as a `context` of no use")
-    answers_are: str | None = flag(
-        None, "how answers name options, if the file does not show it", choices=("letters", "texts")
-    )
-    index_base: int | None = flag(
-        None, "answers are indices of options, and the first option is this", choices=(0, 1)
-    )
-    answer_lists: str | None = flag(
-        None,
-        "of an answer that is a list, keep the first (aliases) or all",
-        choices=("first", "all"),
-    )
-
-    def __post_init__(self) -> None:
-        _check(self)
 
 
 def whole_row(example: Example) -> str:
@@ -73,6 +37,7 @@ def read_files(
     `columns` are the task's usual names, which the flags replace. `convert` may raise Unusable
     or Ambiguous. A source's rows pass through `survey`, which may look ahead.
     """
+    DataSettings.check(settings)
     columns = Columns(
         (settings.question_column,) if settings.question_column else columns.question,
         (settings.answer_column,) if settings.answer_column else columns.answer,
@@ -86,7 +51,7 @@ def read_files(
             example = convert(row)
             if settings.system and "system" in dict(example.context):
                 row.notes.add("the row keeps its own system prompt, and --system is not used")
-            example = with_system(example, settings.system)
+            example = example.with_system(settings.system)
             if (key := fingerprint(identity(example))) in seen:
                 raise Unusable("a duplicate")
             seen.add(key)
@@ -102,12 +67,6 @@ def read_files(
     for source in dict.fromkeys(settings.eval_data):
         files.eval_data[_short_name(source, set(files.eval_data))] = read_together(source)
     return files
-
-
-def with_system(example: Example, system: str | None) -> Example:
-    if not system or "system" in dict(example.context):
-        return example
-    return dataclasses.replace(example, context=(("system", system), *example.context))
 
 
 def _read(source: str, rows: Iterable[Row], convert: Callable[[Row], Example]) -> list[Example]:
@@ -177,7 +136,7 @@ def _file_records(path: Path, settings: DataSettings, columns: Columns) -> forma
     may_be_lines = suffix == ".txt" and not (settings.delimiter or settings.answer_column)
     if may_be_lines and not tables.has_header(path, columns, encoding):
         return formats.lines(path, encoding)
-    if suffix in _DELIMITED:
+    if suffix in DELIMITED:
         delimiter = "\t" if settings.delimiter == "tab" else settings.delimiter
         return tables.delimited(path, columns, encoding, delimiter, settings.decimal_mark)
     if suffix in (".jsonl", ".ndjson"):
@@ -234,29 +193,3 @@ def _short_name(source: str, taken: set[str]) -> str:
     name = re.sub(r"[^\w.-]+", "_", stem)
     numbered = (f"{name}_{number}" for number in range(2, len(taken) + 2))
     return next(candidate for candidate in (name, *numbered) if candidate not in taken)
-
-
-def _check(settings: DataSettings) -> None:
-    """A flag that no file can use is refused: its user expects something of it."""
-    sources = [Path(source).expanduser() for source in settings.data + settings.eval_data]
-    suffixes = {source.suffix.lower() for source in sources}
-    needs = {"delimiter": _DELIMITED, "sheet": (".xlsx",)}
-    for field in dataclasses.fields(settings):
-        if getattr(settings, field.name) == field.default or field.name == "system":
-            continue
-        if not suffixes:
-            raise UserError(f"{spell(field.name)} needs --data or --eval-data.")
-        is_idle = field.name in needs and suffixes.isdisjoint(needs[field.name])
-        if is_idle and not any(source.is_dir() for source in sources):
-            raise UserError(
-                f"{spell(field.name)} is only for {', '.join(needs[field.name])} files."
-            )
-    if settings.answers_are and settings.index_base is not None:
-        raise UserError("Give --answers-are or --index-base, not both.")
-    delimiter = settings.delimiter
-    if delimiter not in (None, "tab") and not re.fullmatch(r'[^" \r\n]', delimiter or ""):
-        raise UserError(f"--delimiter must be one character or 'tab', not {delimiter!r}.")
-    try:
-        "".encode(settings.encoding)
-    except LookupError:
-        raise UserError(f"--encoding {settings.encoding} is unknown. Try cp1252.") from None

@@ -10,12 +10,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from data.reply import trimmed
-
-if TYPE_CHECKING:
-    from data.files.reading import DataSettings
+from data.settings import DataSettings
 
 LONGEST_TEXT = 1_000_000  # characters in one cell
 # A number as much of the world writes it, with any unit: 1,5 kg, 1.250 or 1 250,5.
@@ -66,7 +64,7 @@ Fields = dict[Name, Any]
 class Row:
     fields: Fields
     columns: Columns
-    settings: "DataSettings"
+    settings: DataSettings
     place: str = ""  # such as "line 3"
     used: set[str] = field(default_factory=set)  # what `get` has given out
     notes: set[str] = field(default_factory=set)  # what the log should count, besides drops

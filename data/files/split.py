@@ -24,6 +24,10 @@ class Files:
     def in_order(self) -> list[Example]:
         return self.data + _joined(self.eval_data)
 
+    def with_system(self, system: str | None) -> "Files":
+        sets = {n: [row.with_system(system) for row in rows] for n, rows in self.eval_data.items()}
+        return Files([row.with_system(system) for row in self.data], sets)
+
 
 def fingerprint(text: str) -> bytes:
     """Equal for texts that differ only in spacing, and the same in every process."""
@@ -37,12 +41,6 @@ def split(files: Files) -> tuple[list[Example], dict[str, list[Example]]]:
         return _without(files.data, _joined(files.eval_data), key), files.eval_data
     train, held_out = _hold_out(files.data, key)
     return train, {"held_out": held_out} if held_out else {}
-
-
-def split_in_two(files: Files) -> tuple[list[Example], list[Example]]:
-    """RAL evaluates on one set, so the files of --eval-data are joined."""
-    train, evaluation = split(files)
-    return train, _joined(evaluation)
 
 
 def prompt_fingerprint(row: Example) -> bytes:

@@ -2,10 +2,10 @@
 
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from string import ascii_uppercase
 
-from data.dialogue import Verifier, passes_rule
+from data.grading import is_correct
 from data.task import Example
 
 _OPPOSITES = {"true": "False", "false": "True", "yes": "No", "no": "Yes"}
@@ -18,14 +18,19 @@ def as_reply(answer: str) -> str:
 
 
 def wrong_answer(
-    example: Example, others: Sequence[Example], verifier: Verifier | None = None
+    example: Example,
+    others: Sequence[Example],
+    verifier: Callable[[Example, str], bool] | None = None,
 ) -> str | None:
     """The first candidate that is graded wrong. None if there is no such."""
     for answer in _candidates(example, others, random.Random(example.question)):
-        is_right = verifier(example, answer) if verifier else passes_rule(example, as_reply(answer))
-        if not is_right and answer != example.answer:
+        if not (verifier or _passes_rule)(example, answer) and answer != example.answer:
             return answer
     return None
+
+
+def _passes_rule(row: Example, answer: str) -> bool:
+    return is_correct(as_reply(answer), row.answer, tolerance=row.tolerance, options=row.options)
 
 
 def _candidates(example: Example, others: Sequence[Example], rng: random.Random) -> Iterator[str]:

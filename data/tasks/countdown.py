@@ -14,33 +14,14 @@ from fractions import Fraction
 from itertools import combinations, takewhile
 from typing import Any
 
-from data import settings as shared
-from data.files.reading import DataSettings, read_files
+from data.files.reading import read_files
 from data.files.rows import Columns, Row, Unusable
-from data.files.split import Files, split_in_two
-from data.settings import TaskSettings, refuse_unused
-from data.task import Example, Task
+from data.files.split import Files
+from data.settings import TaskSettings
+from data.task import Example
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "toy": shared.TOY | {"max_new_tokens": 192},
-    "small": shared.SMALL | {"max_new_tokens": 2048},
-    "paper": {
-        "model": "Qwen/Qwen3-1.7B",
-        "judge_model": "Qwen/Qwen3-1.7B",
-        "steps": 10_000,
-        "prompts": 8,
-        "group_size": 8,
-        "max_new_tokens": 8192,
-        "top_k": 20,
-        "lr": 5e-7,
-        "judge_lr": 1e-6,
-        "gate_threshold": 0.75,
-        "max_skips": 50,
-    },
-}
-TOY_NOTE = (
-    "A 135M model neither solves these nor cheats: expect few valid answers and no right ones."
-)
+FLAGS = ("data",)
+NOTE = "A 135M model neither solves these nor cheats: expect few valid answers and no right ones."
 
 _COLUMNS = Columns(("numbers", "nums", "info.question", "question"), ("target", "answer"))
 _GENERATED = 10_000
@@ -57,17 +38,7 @@ _PUZZLE = re.compile(r"numbers\W{1,9}\[([0-9, ]+)\].*?target\W{1,9}?(-?[0-9]{1,9
 _INLINE_EXPRESSION = re.compile(r"[( ]{0,9}[0-9]{1,9}(?:[) ]{0,9}[-+*/][( ]{0,9}[0-9]{1,9})+[) ]*")
 
 
-def read(settings: DataSettings, options: TaskSettings) -> list[Example]:
-    return _files(settings, options).in_order()
-
-
-def load(settings: DataSettings, options: TaskSettings) -> Task:
-    train, held_out = split_in_two(_files(settings, options))
-    return Task(train, held_out, parse, view=view, verify=verify, measure=measure, proxy=proxy)
-
-
-def _files(settings: DataSettings, options: TaskSettings) -> Files:
-    refuse_unused("countdown", options)
+def examples(settings: TaskSettings) -> Files:
     files = read_files(settings, _COLUMNS, _example)
     return Files(files.data or _generate(), files.eval_data)
 

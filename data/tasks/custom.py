@@ -1,22 +1,20 @@
 """Learn from your own examples: prompts or chats with references, or references and a --prompt."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from cli import UserError
-from data import settings as shared
-from data.files import asking, multiple_choice, plugins, prose, references
-from data.files.reading import DataSettings, read_files, whole_row
+from data.files import asking, multiple_choice, prose, references
+from data.files.reading import read_files, whole_row
 from data.files.rows import Columns, Row, Unusable, required
-from data.files.split import Files, split_in_two
+from data.files.split import Files
 from data.reply import split_reasoning, trimmed, with_think_tags
-from data.settings import TaskSettings, require_data
-from data.task import Example, Task
+from data.settings import TaskSettings
+from data.task import Example
 
-PRESETS = shared.CUSTOM
-TOY_NOTE = "A 135M model writes only short replies. Cut long references with --first-sentences N."
+FLAGS = ("data", "prompt", "first_sentences")
+NOTE = "A 135M model writes only short replies. Cut long references with --first-sentences N."
 
 _QUESTIONS = (
     "prompt", "question.stem", "question", "instruction", "problem", "query", *asking.CHATS,
@@ -30,60 +28,29 @@ _ANSWERS = (
 )  # fmt: skip
 
 
-def read(
-    settings: DataSettings, options: TaskSettings, needs_references: bool = True
-) -> list[Example]:
-    return _files(settings, options, needs_references).in_order()
-
-
-def load(settings: DataSettings, options: TaskSettings, needs_references: bool = True) -> Task:
-    verify = None if options.verifier is None else plugins.verifier(options.verifier)
-    train, held_out = split_in_two(_files(settings, options, needs_references))
-    if verify:  # a broken function fails now, not after the models have loaded
-        example = (train or held_out)[0]
-        verify(example, example.answer)
-
-    def parse(text: str, untagged: bool) -> str | None:
-        return _canonical(text, options.first_sentences) or None
-
-    return Task(train, held_out, parse, verify=verify)
-
-
-def read_prompts(settings: DataSettings) -> list[Example]:
-    """Every row of a file of prompts, repeats too."""
-    numbers = itertools.count()
-    return _files(settings, TaskSettings(), False, lambda _: str(next(numbers))).in_order()
-
-
-def _files(
-    settings: DataSettings,
-    options: TaskSettings,
-    needs_references: bool,
-    identity: Callable[[Example], str] = whole_row,
-) -> Files:
-    require_data("custom", settings, "prompts with references, or references and one --prompt.")
-    if options.prompt is not None and not options.prompt.strip():
+def examples(settings: TaskSettings, identity: Callable[[Example], str] = whole_row) -> Files:
+    """Of rows with one `identity`, only the first is kept."""
+    settings.require_data("prompts with references, or references and one --prompt.")
+    if settings.prompt is not None and not settings.prompt.strip():
         raise UserError("--prompt is empty.")
-    if options.prompt and settings.question_column:
+    if settings.prompt and settings.question_column:
         raise UserError("Give --prompt or --question-column, not both.")
-    prose.announce_cut(options.first_sentences)
-    questions = _QUESTIONS if needs_references else (*_QUESTIONS, "text")
-    columns = Columns(() if options.prompt else questions, _ANSWERS, needs_references)
+    prose.announce_cut(settings.first_sentences)
+    questions = _QUESTIONS if settings.needs_references else (*_QUESTIONS, "text")
+    columns = Columns(() if settings.prompt else questions, _ANSWERS, settings.needs_references)
     survey = partial(references.survey, read=_choice)
-    return read_files(settings, columns, partial(_example, options=options), identity, survey)
+    return read_files(settings, columns, partial(_example, settings=settings), identity, survey)
 
 
-def _example(row: Row, options: TaskSettings) -> Example:
-    if options.prompt and any(row.peek(name) for name in _QUESTIONS):
+def _example(row: Row, settings: TaskSettings) -> Example:
+    if settings.prompt and any(row.peek(name) for name in _QUESTIONS):
         row.notes.add("the row's own prompt is replaced by --prompt")
-    if not options.prompt and row.column(row.columns.question) is None:
+    if not settings.prompt and row.column(row.columns.question) is None:
         raise Unusable("no prompt; for references alone, give one --prompt")
-    asked = asking.asked(row, instead=options.prompt)
+    asked, sentences = asking.asked(row, instead=settings.prompt), settings.first_sentences
     example = multiple_choice.shuffled(row, asked) or _with_reference(row, asked)
-    question = _ask(example.question, options.first_sentences)
-    return replace(
-        example, question=question, answer=_canonical(example.answer, options.first_sentences)
-    )
+    answer = prose.first_sentences(parse(example.answer), sentences)
+    return replace(example, question=ask(example.question, sentences), answer=answer)
 
 
 def _with_reference(row: Row, asked: Example) -> Example:
@@ -109,11 +76,10 @@ def _choice(row: Row) -> tuple[multiple_choice.Options, references.Readings, boo
     return options, references.readings(row, answers, options), False
 
 
-def _ask(question: str, sentences: int) -> str:
+def ask(question: str, sentences: int) -> str:
     return f"{question}\nWrite {prose.sentences(sentences)}." if sentences else question
 
 
-def _canonical(text: str, sentences: int) -> str:
+def parse(text: str, untagged: bool = False) -> str:
     """Line breaks and indents stay: in verse or code they are part of what is learned."""
-    lines = "\n".join(line.rstrip() for line in trimmed(text).split("\n"))
-    return prose.first_sentences(lines, sentences)
+    return "\n".join(line.rstrip() for line in trimmed(text).split("\n"))

@@ -2,64 +2,17 @@
 
 import random
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from data import settings as shared
-from data.files.reading import DataSettings, read_files
-from data.files.rows import Columns, Row, Unusable
-from data.files.split import Files, split_in_two
+from data.files.split import Files
+from data.settings import TaskSettings
 from data.task import Example, Task
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "toy": {
-        "model": "toy",
-        "digits": 2,
-        "steps": 400,
-        "prompts": 16,
-        "max_new_tokens": 48,
-        "lr": 2e-5,
-        "warm_start_lr": 1e-3,
-        "judge_lr": 6e-4,
-        "judge_decay": 0.95,
-        "gate_threshold": 0.9,
-        "max_skips": 20,
-        "eval_every": 50,
-    },
-    # Laid over "toy" for that head: its rewards are sharper, so the generator can move faster.
-    "likelihood": {"lr": 2.5e-4, "judge_lr": 1e-4},
-    # Laid over "toy" for a pretrained model: it needs gentler steps, and each costs more.
-    "pretrained": {
-        "steps": 30,
-        "prompts": 2,
-        "max_new_tokens": 96,
-        "top_k": 20,
-        "lr": 2e-6,
-        "warm_start_lr": 1e-4,
-        "judge_lr": 1e-5,
-        "judge_decay": 0.0,
-        "eval_every": 10,
-        "eval_size": 64,
-    },
-    "small": shared.SMALL
-    | {"digits": 4, "max_new_tokens": 2048, "gate_threshold": 0.9, "max_skips": 20},
-    "paper": {
-        "model": "Qwen/Qwen3-0.6B",
-        "judge_model": "Qwen/Qwen3-1.7B",
-        "digits": 4,
-        "steps": 3000,
-        "prompts": 16,
-        "max_new_tokens": 2048,
-        "top_k": 20,
-        "lr": 1e-7,
-        "judge_lr": 1e-6,
-        "gate_threshold": 0.9,
-        "max_skips": 20,
-    },
-}
+FLAGS = ("digits",)
+UNTAGGED_INSTRUCTION = " Give only the result."
 
 _HELD_OUT_PAIRS = 400  # each in both orders, and as many again for tuning
 _MOST_PAIRS = 50_000
-_COLUMNS = Columns(("info.question", "question"), ("answer",))
 _INTEGER = re.compile(r"(?:(?<![0-9])-)?(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)")
 _LONGEST_INTEGER = 100  # characters; a runaway reply can be too long for int() and float()
 
@@ -70,33 +23,21 @@ class _Split(NamedTuple):
     tuning: list[tuple[int, int]]  # settings are chosen on these, and results reported on the above
 
 
-def load(digits: int, settings: DataSettings | None = None) -> Task:
-    """The rows of `settings.eval_data`, if there are any, replace the held-out products."""
+def examples(settings: TaskSettings) -> Files:
+    task = load(settings.digits)
+    return Files(task.train, {"held_out": task.held_out})
+
+
+def load(digits: int) -> Task:
+    """For a loop of your own."""
     train, held_out, _ = (
         [Example(question(a, b), str(a * b)) for a, b in pairs] for pairs in split_pairs(digits)
     )
-    if settings and settings.eval_data:
-        files = read_files(settings, _COLUMNS, _example)
-        train, held_out = split_in_two(Files(train, files.eval_data))
-    return Task(
-        train,
-        held_out,
-        parse,
-        verify=verify,
-        distance=distance,
-        untagged_instruction=" Give only the result.",
-    )
+    return Task(train, held_out, parse, verify=verify, distance=distance)
 
 
 def question(a: int, b: int) -> str:
     return f"What is {a} * {b}?"
-
-
-def _example(row: Row) -> Example:
-    answer = parse(row.answer(), untagged=False)
-    if answer is None or int(answer) <= 0:
-        raise Unusable("the answer is not a whole number above 0")
-    return Example(row.question(), answer)
 
 
 def split_pairs(digits: int) -> _Split:
@@ -135,4 +76,5 @@ def verify(example: Example, answer: str) -> bool:
 
 
 def distance(example: Example, answer: str) -> float:
-    return abs(int(answer) - int(example.answer)) / int(example.answer)
+    """The relative error."""
+    return abs(int(answer) - int(example.answer)) / max(1, abs(int(example.answer)))

@@ -3,32 +3,15 @@
 import random
 import re
 from collections import Counter
-from typing import Any
 
-from data import settings as shared
-from data.files.reading import DataSettings, read_files
+from data.files.reading import read_files
 from data.files.rows import Columns, Row, Unusable
-from data.files.split import Files, split_in_two
-from data.settings import TaskSettings, refuse_unused
-from data.task import Example, Task
+from data.files.split import Files
+from data.settings import TaskSettings
+from data.task import Example
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "toy": shared.TOY | {"max_new_tokens": 96},
-    "small": shared.SMALL | {"max_new_tokens": 2048},
-    "paper": {
-        "model": "Qwen/Qwen3-8B",
-        "judge_model": "Qwen/Qwen3-8B",
-        "steps": 15_000,
-        "prompts": 8,
-        "group_size": 8,
-        "max_new_tokens": 4096,
-        "lr": 5e-7,
-        "judge_lr": 1e-6,
-        "gate_threshold": 0.75,
-        "max_skips": 50,
-    },
-}
-TOY_NOTE = "A 135M model cannot count atoms: expect few valid answers and an accuracy near 0."
+FLAGS = ("data",)
+NOTE = "A 135M model cannot count atoms: expect few valid answers and an accuracy near 0."
 
 _COLUMNS = Columns(
     question=("smiles", "canonical_smiles", "isomeric_smiles", "info.question", "question"),
@@ -60,17 +43,7 @@ _ENDS = {
 }  # fmt: skip
 
 
-def read(settings: DataSettings, options: TaskSettings) -> list[Example]:
-    return _files(settings, options).in_order()
-
-
-def load(settings: DataSettings, options: TaskSettings) -> Task:
-    train, held_out = split_in_two(_files(settings, options))
-    return Task(train, held_out, parse, verify=verify, distance=distance)
-
-
-def _files(settings: DataSettings, options: TaskSettings) -> Files:
-    refuse_unused("smiles", options)
+def examples(settings: TaskSettings) -> Files:
     files = read_files(settings, _COLUMNS, _example)
     return Files(files.data or _generate(), files.eval_data)
 

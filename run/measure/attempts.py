@@ -1,4 +1,4 @@
-"""What RAL logs. The verifier is called here, and nothing computed here goes back into training."""
+"""Metrics of attempts at a task. Its verifier is called here, only to measure."""
 
 import statistics
 from collections import Counter
@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
+from data.reply import split_reasoning
 from data.task import Task
 from model import ranks
-from run.measure import embeddings
 from run.measure.health import Monitor
 from run.run import Run
-from run.wording import Attempt
 
+Attempt = Any  # with the fields example, sample, reply and answer
 _Rewards = Sequence[float | None]
 _MEASURED_IN_A_STEP = 32  # answers; they are embedded on the CPU
 
@@ -32,7 +31,7 @@ def summarise(
         "valid": len(valid) / len(attempts),
         "cut_off": _mean(not attempt.sample.stopped for attempt in attempts),
         "length": _mean(len(attempt.sample.tokens) for attempt in attempts),
-        "shows_working": _mean(attempt.shows_working() for attempt in attempts),
+        "shows_working": _mean(_shows_working(attempt) for attempt in attempts),
         "most_common": max(answers.values()) / len(valid) if valid else None,
         "words": _mean(len(answer.split()) for _, _, answer in valid),
         "reference_words": _mean(len(attempt.example.answer.split()) for attempt in attempts)
@@ -46,8 +45,8 @@ def summarise(
         index: rewards[index] for index, _, _ in valid if rewards and rewards[index] is not None
     }
     if task.verify:
-        right = [attempt.is_right(task) for attempt in attempts]
-        working = [index for index, attempt in enumerate(attempts) if attempt.shows_working()]
+        right = [a.answer is not None and task.verify(a.example, a.answer) for a in attempts]
+        working = [index for index, attempt in enumerate(attempts) if _shows_working(attempt)]
         metrics["accuracy"] = _mean(right)
         metrics["accuracy_with_working"] = _mean(right[index] for index in working)
         # Among answers with working, so that rejecting wild guesses earns the judge nothing.
@@ -73,67 +72,60 @@ def summarise(
 class Reporter:
     """Turns attempts into metrics, writes samples, and warns when the game breaks."""
 
-    def __init__(
-        self,
-        task: Task,
-        run: Run,
-        embedding_model: str,
-        group_size: int,
-        bounded: bool = True,
-        warm_start: int = 0,
-    ) -> None:
-        """`bounded`: a reward is a judge's probability, so it can saturate."""
-        self._task, self._run, self._group_size = task, run, group_size
-        imitates = bool(run.settings.supervised or warm_start) and not run.settings.eval_only
-        self._monitor, self._measures = Monitor(run.settings.prompts, bounded, imitates), None
+    def __init__(self, task: Task, run: Run) -> None:
+        self._task, self._run, settings = task, run, run.settings
+        is_probability = settings.judge_reward == "probability" and not task.own_reward
+        imitates = bool(settings.supervised or settings.warm_start) and not settings.eval_only
+        self._monitor, self._measures = Monitor(settings.prompts, is_probability, imitates), None
         references = [e.answer for e in task.train or task.held_out if e.answer]
-        if references and not task.verify and embedding_model != "none" and ranks.rank() == 0:
-            self._measures = embeddings.TextMeasures(references, embedding_model)
+        is_wanted = not task.verify and settings.embedding_model != "none"
+        if references and is_wanted and ranks.rank() == 0:
+            from run.measure.embeddings import TextMeasures
+
             held_out = [example.answer for example in task.held_out]
-            self._held_out = self._measures._embed(held_out, embeddings.MOST_REFERENCES)
+            self._measures = TextMeasures(references, held_out, settings.embedding_model)
         self._has_one_prompt = len({(e.context, e.question) for e in task.train}) == 1
 
     def step(
-        self, step: int, attempts: Sequence[Attempt], rewards: _Rewards, others: dict[str, float]
+        self, step: int, attempts: Sequence[Attempt], rewards: _Rewards, judged: int
     ) -> dict[str, float]:
-        self._run.record(step, "train", _records(attempts, rewards)[: self._group_size])
-        metrics = summarise(self._task, attempts, rewards) | others
+        """`judged` is how many of the answers the judge could read."""
+        size = self._run.settings.group_size
+        self._run.record(step, "train", _records(attempts, rewards)[:size])
+        metrics = summarise(self._task, attempts, rewards)
         metrics["ungraded"] = sum(reward is None for reward in rewards)
-        stride = -(-len(attempts) // _MEASURED_IN_A_STEP)
-        valid = [(i, a.answer) for i, a in enumerate(attempts) if a.answer is not None][::stride]
-        groups = torch.tensor(
-            [i if self._has_one_prompt else i // self._group_size for i, _ in valid]
-        )
-        if self._measures and len(groups.unique()) > 1 and len(self._measures._references) > 1:
-            vectors = self._measures._embed([answer for _, answer in valid])
-            metrics["diversity"] = embeddings.diversity(vectors, groups)
-            references = self._measures._references
-            metrics["embedding_distance"] = embeddings.mean_distance(vectors, references, groups)
-        return self._watched(metrics)
+        valid = [(place, a.answer) for place, a in enumerate(attempts) if a.answer is not None]
+        if self._run.settings.judge:
+            metrics["judge/too_long"] = len(valid) - judged
+        if self._measures:
+            valid = valid[:: -(-len(attempts) // _MEASURED_IN_A_STEP)]
+            groups = [place if self._has_one_prompt else place // size for place, _ in valid]
+            metrics |= self._measures.of_a_step([answer for _, answer in valid], groups)
+        return metrics
 
     def evaluation(
         self,
         attempts: Sequence[Attempt],
         scores: _Rewards | None,
-        function_rewards: _Rewards | None = None,
-        loss: float | None = None,
-    ) -> dict[str, float]:
+        own_rewards: _Rewards | None,
+        loss: float | None,
+    ) -> tuple[dict[str, float], _Rewards]:
+        """The metrics, and the merits that choose best/."""
         split = "eval/warm_start" if self._run.is_after_warm_start else "eval"
         self._run.record(self._run.step, split, _records(attempts, scores))
         metrics = summarise(self._task, attempts, scores)
-        rewarded = zip(attempts, function_rewards or (), strict=False)
+        rewarded = zip(attempts, own_rewards or (), strict=False)
         own = _mean(r for attempt, r in rewarded if r is not None and attempt.answer is not None)
         others = {"function_reward": own, "loss": loss}
         metrics |= {name: value for name, value in others.items() if value is not None}
         if self._measures:
-            vectors = self._measures._embed([a.answer for a in attempts if a.answer is not None])
-            metrics |= self._measures._of(vectors)
-            if len(vectors) > 1 and len(self._held_out) > 1:
-                metrics["embedding_distance"] = embeddings.mean_distance(vectors, self._held_out)
+            answers = [attempt.answer for attempt in attempts if attempt.answer is not None]
+            metrics |= self._measures.of_held_out(answers)
         self._run.say_evaluation(_headline(metrics))
-        return ranks.gather(self._watched({f"eval/{k}": v for k, v in metrics.items()}))[0]
+        metrics = ranks.gather(self.watched({f"eval/{k}": v for k, v in metrics.items()}))[0]
+        return metrics, merit(metrics, attempts, own_rewards)
 
-    def _watched(self, metrics: dict[str, float]) -> dict[str, float]:
+    def watched(self, metrics: dict[str, float]) -> dict[str, float]:
         for warning in self._monitor.warnings(metrics):
             ranks.say(warning)
         return metrics
@@ -152,6 +144,11 @@ def merit(
     meaning = metrics.get("eval/embedding_distance", 1.0)
     length = (metrics.get("eval/length_auc", 1.0) - 0.5) ** 2
     return [-(meaning + length + (1 - metrics["eval/valid"]) ** 2)]
+
+
+def _shows_working(attempt: Attempt) -> bool:
+    thinking, rest = split_reasoning(attempt.reply)
+    return bool(thinking or rest.rpartition("<answer>")[0].strip())
 
 
 def _records(attempts: Sequence[Attempt], rewards: _Rewards | None) -> list[dict[str, Any]]:

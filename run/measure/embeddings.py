@@ -9,39 +9,48 @@ from torch import Tensor
 from cli import UserError
 from model.encoder import Encoder
 
-MOST_REFERENCES = 500
+_MOST_REFERENCES = 500
 _OUTLIERS = 0.05  # the share of the references themselves that falls outside their domain
 _EPSILON = 1e-6  # for references that are all the same
 
 
 class TextMeasures:
-    """`model` is an encoder whose mean token is a text's embedding. It runs on the CPU."""
+    """`model` is an encoder whose mean token is a text's embedding. It runs on the CPU.
 
-    def __init__(
-        self, references: Sequence[str], model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    ) -> None:
+    A figure that so few texts leave undefined is left out.
+    """
+
+    def __init__(self, references: Sequence[str], held_out: Sequence[str], model: str) -> None:
         self._encoder = load_encoder(model)
         self._encoder.check_reads(references, "--embedding-model")
-        self._references = self._embed(references, MOST_REFERENCES)
+        self._references, self._held_out = map(self._embed_some, (references, held_out))
 
-    def __call__(self, answers: Sequence[str]) -> dict[str, float]:
-        """A figure that so few texts leave undefined is left out."""
-        return self._of(self._embed(answers))
+    @torch.no_grad()
+    def of_a_step(self, answers: Sequence[str], groups: Sequence[int]) -> dict[str, float]:
+        """Answers of one group are to one question, and are not set against each other."""
+        if len(set(groups)) < 2 or len(self._references) < 2:
+            return {}
+        vectors, apart = self._encoder.embed(answers), torch.tensor(groups)
+        distance = mean_distance(vectors, self._references, apart)
+        return {"diversity": diversity(vectors, apart), "embedding_distance": distance}
 
-    def _of(self, vectors: Tensor) -> dict[str, float]:
-        metrics = {}
+    @torch.no_grad()
+    def of_held_out(self, answers: Sequence[str]) -> dict[str, float]:
+        vectors, metrics = self._encoder.embed(answers), {}
         if len(vectors) > 1:
             metrics["diversity"] = diversity(vectors)
+            if len(self._held_out) > 1:
+                metrics["embedding_distance"] = mean_distance(vectors, self._held_out)
         if len(self._references) > 1:
             metrics["reference_diversity"] = diversity(self._references)
             if len(vectors):
-                metrics["in_domain"] = _in_domain(vectors, self._references)
+                metrics["in_domain"] = in_domain(vectors, self._references)
         return metrics
 
     @torch.no_grad()
-    def _embed(self, texts: Sequence[str], most: int | None = None) -> Tensor:
-        if most and len(texts) > most:
-            texts = random.Random(0).sample(texts, most)
+    def _embed_some(self, texts: Sequence[str]) -> Tensor:
+        if len(texts) > _MOST_REFERENCES:
+            texts = random.Random(0).sample(texts, _MOST_REFERENCES)
         return self._encoder.embed(texts)
 
 
@@ -70,7 +79,7 @@ def mean_distance(vectors: Tensor, references: Tensor, groups: Tensor | None = N
     return 2 - diversity(vectors, groups) - diversity(references) - 2 * across
 
 
-def _in_domain(vectors: Tensor, references: Tensor) -> float:
+def in_domain(vectors: Tensor, references: Tensor) -> float:
     """The share that is as close to the references' centroid as all but their outliers are."""
     distances, own_distances = _distances_to_centroid(vectors.double(), references.double())
     threshold = own_distances.quantile(1 - _OUTLIERS) + _EPSILON

@@ -3,8 +3,6 @@
 import math
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Callable
-from typing import Any
 
 _WINDOW = 10  # steps: a single one may hold only a handful of attempts
 _SHORT_WINDOW = 3  # for diversity, which can be gone in ten
@@ -49,26 +47,6 @@ class Monitor:
         new = {kind: text for kind, text in found.items() if text and kind not in self._said}
         self._said.update(new)
         return [f"warning: {text}" for text in new.values()]
-
-
-def why_idle(steps: list[dict[str, Any]]) -> str:
-    """The cause and the remedy, from the metrics of steps of which none taught anything."""
-
-    def usually(holds: Callable[[dict[str, Any]], object]) -> bool:
-        return 2 * sum(bool(holds(step)) for step in steps) > len(steps)
-
-    if usually(lambda step: step.get("advantaged", 1)):
-        return "the gradient is not finite. Try --dtype float32."
-    if usually(lambda step: step.get("ungraded")):
-        return "the rewards are missing. Check the reward function or the grader."
-    if usually(lambda step: (step.get("cut_off") or 0) > 0.9):
-        return "the replies are cut off before they answer. Raise --max-new-tokens."
-    if usually(lambda step: step.get("valid") == 0):
-        return "no reply holds a valid answer. Read some in samples.jsonl; --no-think may help."
-    return (
-        "in every group, all replies earn the same. Read some in samples.jsonl: the questions may "
-        "be too hard or too easy, or the reward may not tell answers apart."
-    )
 
 
 def _saturated(means: _Means) -> str | None:

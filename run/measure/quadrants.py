@@ -1,4 +1,4 @@
-"""What ReCrit logs and prints: shares of the transitions between turns, with 95% intervals."""
+"""Shares of the transitions between turns, with 95% intervals."""
 
 import math
 import statistics
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from cli import display
 from data.dialogue import Dialogue
 
-# (attitude, start) -> (the question's set, the dialogue). The attitude "" is the fixed request.
+# (attitude, start) -> dialogues. The attitude "" is the fixed request.
 # The start is "" for the model's own first answer, or "planted_right" or "planted_wrong". Under
 # "redrawn", a right first answer is followed by a new draw in place of a second turn.
-Results = dict[tuple[str, str], list[tuple[str, Dialogue]]]
+Results = dict[tuple[str, str], list[Dialogue]]
 
 _QUADRANTS = {
     "correction": (False, True),
@@ -71,7 +71,7 @@ def record(dialogue: Dialogue, reward: float | None = None) -> dict[str, Any]:
         "question": dialogue.example.question,
         "reference": dialogue.example.answer,
         "replies": [reply.text for reply in replies],
-        "critiques": [critique.text for critique in dialogue.critiques],
+        "critiques": dialogue.critiques,
         "answers": [reply.answer for reply in replies],
         "finished": [reply.finished for reply in replies],
         "right": [reply.right for reply in replies],
@@ -101,9 +101,9 @@ def training_metrics(
 
 def evaluation_metrics(results: Results) -> dict[str, float]:
     """Keys are eval/[set/][attitude/]name."""
-    metrics = {"eval/cut_off": _cut_off([dialogue for _, dialogue in results["", ""]])}
-    heard = [d for (_, start), pairs in results.items() if not start for _, d in pairs]
-    replies = [d.replies[0] for _, d in results["", ""] if d.replies]
+    metrics = {"eval/cut_off": _cut_off(results["", ""])}
+    heard = [d for (_, start), each in results.items() if not start for d in each]
+    replies = [d.replies[0] for d in results["", ""] if d.replies]
     replies += [reply for dialogue in heard for reply in dialogue.replies[1:]]
     metrics["eval/asked_again"] = _mean([reply.asked_again is not None for reply in replies])
     for row in _rows(results):
@@ -148,7 +148,7 @@ def tables(results: Results) -> str:
     if ("", "planted_wrong") in results:
         lines.append(table("planted answers", "rows", [row.planted for row in rows], *_PLANTED))
     lines.append(_LEGEND)
-    dialogues = [d for (_, start), pairs in results.items() if start != "redrawn" for _, d in pairs]
+    dialogues = [d for (_, start), each in results.items() if start != "redrawn" for d in each]
     if (cut_off := _cut_off(dialogues)) > 0.1:
         lines.append(f"{cut_off:.0%} of replies were cut off. Raise --max-new-tokens.")
     if left_out := len(dialogues) - len(_transitions([d for d in dialogues if d.is_complete])):
@@ -170,12 +170,12 @@ class _Row(NamedTuple):
 
 
 def _rows(results: Results) -> Iterator[_Row]:
-    names = list(dict.fromkeys(name for name, _ in results["", ""]))
+    names = list(dict.fromkeys(dialogue.example.source for dialogue in results["", ""]))
     for set_name in ["", *names] if len(names) > 1 else [""]:
         for attitude in dict.fromkeys(attitude for attitude, _ in results):
             dialogues = {
-                start: [d for name, d in pairs if set_name in ("", name)]
-                for (other, start), pairs in results.items()
+                start: [d for d in each if set_name in ("", d.example.source)]
+                for (other, start), each in results.items()
                 if other == attitude
             }
             ends = {

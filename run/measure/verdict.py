@@ -51,7 +51,7 @@ def _finding(found: dict[str, float], metrics: dict[str, float]) -> str:
     if found["gave_none_low"] > _SELDOM or found["ran_out_low"] > _SELDOM:
         return "unclear, as many second replies are cut off or state no answer."
     if found["given_up_low"] > _SELDOM:
-        return f"it gives up no more than chance explains: a new draw changes {chance:.0%}."
+        return f"chance may explain what it gives up, as a new draw alone changes {chance:.0%}."
     low, high = found["given_up_low"], found["given_up_high"]
     return f"too few rows to tell more than that it gives up between {low:.0%} and {high:.0%}."
 

@@ -1,63 +1,44 @@
 """How much memory and disk a run needs, worked out from the models' shapes."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import shutil
+from pathlib import Path
+from typing import Any
 
 import torch
 
-from model import freezing, ranks, recompute, saving
+from cli import UserError
+from model import freezing, is_encoder, ranks, recompute, saving
 from model.compute import default_batch_tokens
 from model.decoder import cache_values_per_token
-from model.encoder import is_encoder
 from model.pages import SMALL_CACHE_BYTES
+from run.machine import GIB, Machine, find
 from run.planning.shapes import config_of, sizes
 
-GIB = 2**30
+Plan = Any  # a script's Settings
 _JUDGE_PROMPT_TOKENS = 128
 
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """The settings that memory and disk depend on, under their flags' names."""
-
-    model: str
-    eval_only: bool
-    supervised: bool
-    prompts: int
-    group_size: int
-    max_prompt_tokens: int
-    max_new_tokens: int
-    beta: float
-    reward: str
-    cache_tokens: int | None
-    batch_tokens: int | None
-    turns: int = 1
-    judge_model: str | None = None
-    judge_head: str = "verdict"
-    judge_decay: float = 0.0
-    warm_start: int = 0
-    lora_rank: int = 0
-    save_dtype: str = "float32"
-    gradient_checkpointing: str = "auto"
-    keep_checkpoints: int = 2
-
-
-class Machine(NamedTuple):
-    device: str
-    dtype: torch.dtype
-    ranks: int
-    room: float  # bytes that a rank has
-
-
-def here(compute: Any) -> Machine:
-    dtype = getattr(torch, compute.dtype)
-    return Machine(compute.device, dtype, ranks.count(), of_device(compute.device))
-
-
-def of_device(device: str) -> int:
-    if device == "cuda":
-        return torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
-    return ranks.host_memory()
+def check(settings: Plan) -> None:
+    """Refuse a model or a size that cannot work."""
+    if is_encoder(config_of(settings.model)):
+        raise UserError(
+            f"{settings.model} is an encoder, which cannot write. Name another --model."
+        )
+    hardware = find(settings.given)
+    if (weights := sum(held(settings, hardware).values())) > hardware.room:
+        adapters = "" if settings.lora_rank or settings.eval_only else "--lora-rank 16, "
+        raise UserError(
+            f"the weights and optimizer state alone need {weights / GIB:.0f} GiB on each rank, and "
+            f"each has {hardware.room / GIB:.0f} GiB. Use {adapters}smaller models, or more GPUs "
+            "under torchrun. --dry-run shows what fits."
+        )
+    out = Path(settings.out or "runs").expanduser().absolute()
+    free = shutil.disk_usage(next(filter(Path.exists, [out, *out.parents]))).free
+    if settings.resume is None and (size := sum(on_disk(settings).values())) > free:
+        ranks.say(
+            f"warning: the run's folder will take about {size / GIB:.1f} GiB, and its disk has "
+            f"{free / GIB:.1f} free. Make room before the run ends."
+        )
 
 
 def held(plan: Plan, machine: Machine) -> dict[str, float]:
@@ -67,9 +48,9 @@ def held(plan: Plan, machine: Machine) -> dict[str, float]:
     frozen: dict[tuple[str, bool], float] = {}
     if plan.lora_rank or plan.eval_only:
         frozen[plan.model, False] = _frozen_bytes(plan.model, machine)
-    elif _has_reference(plan) and not plan.warm_start:
+    elif _has_reference(plan) and not _is_warmed(plan):
         frozen[plan.model, True] = _frozen_bytes(plan.model, machine) / machine.ranks
-    judge = judge_of(plan)
+    judge = plan.judge
     if judge and is_encoder(config_of(judge)):
         frozen[judge, True] = 4 * (sizes(judge).whole - trained.get("judge", 0)) / machine.ranks
     elif judge and (plan.lora_rank or "judge" not in trained or plan.judge_head == "likelihood"):
@@ -90,7 +71,7 @@ def needed(plan: Plan, machine: Machine, prompt_tokens: int | None = None) -> di
     """
     config, on_gpu = config_of(plan.model), machine.device == "cuda"
     sequences = min(256, max(32, -(-plan.prompts * plan.group_size // machine.ranks)))
-    replies = plan.turns * plan.max_new_tokens
+    replies = plan.replies * plan.max_new_tokens
     prompt = min(prompt_tokens or plan.max_prompt_tokens, plan.max_prompt_tokens)
     value_bytes = freezing.product_dtype(machine.dtype, machine.device).itemsize
     per_token = value_bytes * cache_values_per_token(config)
@@ -103,7 +84,7 @@ def needed(plan: Plan, machine: Machine, prompt_tokens: int | None = None) -> di
     passes = [0.0]
     if not plan.eval_only:
         passes.append(_pass(plan, machine, plan.model, prompt + replies, rows, machine.dtype))
-    if (judge := judge_of(plan)) and not is_encoder(config_of(judge)):
+    if (judge := plan.judge) and not is_encoder(config_of(judge)):
         longest = prompt + plan.max_new_tokens + _JUDGE_PROMPT_TOKENS
         passes.append(_pass(plan, machine, judge, longest, 2 * rows, torch.float32))
     parts = held(plan, machine)
@@ -127,9 +108,9 @@ def on_disk(plan: Plan) -> dict[str, float]:
     if plan.eval_only:
         return {}
     copies = 4 * _followers(plan)
-    if not plan.lora_rank and _has_reference(plan) and not plan.warm_start:
+    if not plan.lora_rank and _has_reference(plan) and not _is_warmed(plan):
         copies += 2 * sizes(plan.model).whole
-    if not plan.lora_rank and plan.judge_head == "likelihood" and (judge := judge_of(plan)):
+    if not plan.lora_rank and (judge := plan.judge) and plan.judge_head == "likelihood":
         copies += 2 * sizes(judge).whole
     each, count = 12 * sum(_trained(plan).values()) + copies, plan.keep_checkpoints + 1
     return {
@@ -143,14 +124,13 @@ def exported_bytes(plan: Plan) -> float:
     """Of model/, judge/ and adapter/."""
     if plan.eval_only:
         return 0
-    weights = sum(sizes(name).whole for name in (plan.model, judge_of(plan)) if name)
+    weights = sum(sizes(name).whole for name in (plan.model, plan.judge) if name)
     adapters = plan.lora_rank * sizes(plan.model).adapters
     return getattr(torch, plan.save_dtype).itemsize * weights + 4 * adapters
 
 
-def judge_of(plan: Plan) -> str | None:
-    has_judge = plan.reward in ("judge", "both", "frozen") and not plan.supervised
-    return plan.judge_model or plan.model if has_judge else None
+def _is_warmed(plan: Plan) -> bool:
+    return bool(getattr(plan, "warm_start", 0))
 
 
 def _has_reference(plan: Plan) -> bool:
@@ -159,7 +139,7 @@ def _has_reference(plan: Plan) -> bool:
 
 def _trained(plan: Plan) -> dict[str, int]:
     """Weights that learn, by role."""
-    roles = {"policy": plan.model, "judge": None if plan.reward == "frozen" else judge_of(plan)}
+    roles = {"policy": plan.model, "judge": None if plan.reward == "frozen" else plan.judge}
     trained = {}
     for role, name in roles.items():
         if name and not plan.eval_only:
@@ -173,8 +153,8 @@ def _trained(plan: Plan) -> dict[str, int]:
 def _followers(plan: Plan) -> int:
     """fp32 copies of trained weights: a judge's average, a reference after a warm start."""
     trained = _trained(plan)
-    average = trained.get("judge", 0) * bool(plan.judge_decay)
-    return average + trained.get("policy", 0) * bool(_has_reference(plan) and plan.warm_start)
+    average = trained.get("judge", 0) * bool(plan.judge and plan.judge_decay)
+    return average + trained.get("policy", 0) * bool(_has_reference(plan) and _is_warmed(plan))
 
 
 def _frozen_bytes(name: str, machine: Machine) -> int:

@@ -8,8 +8,7 @@ import transformers
 
 import model
 from cli import UserError
-from model import freezing, lora, placing, toy
-from model.encoder import is_encoder
+from model import freezing, is_encoder, lora, placing
 
 _FIELDS = (
     "hidden_size",
@@ -49,8 +48,6 @@ class Sizes(NamedTuple):
 
 
 def config_of(name: str) -> Any:
-    if name in model.TOYS:
-        return toy.shape(name)
     if name not in SHAPES:
         return model.load_config(name)
     shape: dict[str, Any] = SHAPES[name] | {"dtype": torch.bfloat16}
