@@ -26,7 +26,7 @@ def no_pictures(request):
     """Drawing takes longer than a tiny run, so only test_plot.py does it."""
     with pytest.MonkeyPatch.context() as patch:
         if request.path.name != "test_plot.py":
-            patch.setattr("run.report._picture", lambda _: "")
+            patch.setattr("run.plot.draw", lambda *_: None)
         yield
 
 
