@@ -25,9 +25,7 @@ from typing import Any, NamedTuple
 import model
 import sampler
 from cli import UserError, flag
-from data.reply import answer_block, split_reasoning
-from data.settings import TaskSettings
-from data.task import Example, Task
+from data import Example, Task, TaskSettings, answer_block, own_turn, split_reasoning
 from grpo import GRPO, GRPOSettings, Turn
 from judge import Judge, JudgeSettings, Pair, load_judge
 from model import Chat, Compute, supervised
@@ -129,6 +127,7 @@ def read_answer(reply: str, task: Task, settings: Settings) -> str | None:
 
     The task gives it one spelling, so that commas or spaces do not give it away: "1,786" is "1786".
     """
+    reply = own_turn(reply) if task.verify else reply  # it may run on into a question of its own
     text = answer_block(reply)
     if text is None and settings.no_think:
         _, text = split_reasoning(reply)

@@ -31,12 +31,9 @@ from typing import Any
 import model
 import sampler
 from cli import Progress, UserError, flag
-from data import critiques
+from data import DataSettings, Example, Task, answer_block, critiques, own_turn, split_reasoning
 from data.dialogue import Dialogue, Reply  # records: an example, its critiques, the replies so far
 from data.grading import is_correct, stated_answer
-from data.reply import answer_block, own_turn, split_reasoning
-from data.settings import DataSettings
-from data.task import Example, Task
 from grpo import GRPO, GRPOSettings, Turn
 from model import Chat, Compute, supervised
 from run import fitting, inputs, start

@@ -13,7 +13,7 @@ from typing import Any
 
 import model
 from cli import UserError
-from data import critiques, tasks
+from data import tasks
 from data.task import ANSWER_INSTRUCTION, Example, Task
 from model import Chat, ranks
 from run import provenance
@@ -81,6 +81,8 @@ def _turn_tokens(settings: Any, chat: Chat) -> int:
     """Of a reply and, in a dialogue, the longest critique."""
     if settings.replies == 1:
         return settings.max_new_tokens
+    from data import critiques
+
     groups = [*critiques.phrasings(settings.critiques).values(), *critiques.UNSEEN.values()]
     longest = max(len(chat.encode(text + ANSWER_INSTRUCTION)) for texts in groups for text in texts)
     return settings.max_new_tokens + longest + _TEMPLATE_TOKENS

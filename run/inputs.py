@@ -6,7 +6,6 @@ from typing import Any, NoReturn
 
 from cli import UserError, display
 from data import tasks
-from data.files import plugins
 from data.files.split import Files
 from data.settings import MissingData
 from data.task import Example, Task
@@ -46,6 +45,8 @@ def questions(settings: Any) -> Task:
     held_out = [replace(row, source=name) for name, rows in sets.items() for row in rows]
     train = [] if settings.eval_only else train
     if settings.verifier:
+        from data.files import plugins
+
         return Task(train, held_out, verify=plugins.verifier(settings.verifier))
     _check_gradable([*train, *held_out], has_grader=bool(settings.grader_url))
     return Task(train, held_out)

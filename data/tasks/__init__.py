@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from cli import UserError, defaults, spell
-from data.files import plugins, prose
+from data.files import prose
 from data.files.split import Files, split
 from data.settings import TaskSettings
 from data.task import Example, Task
@@ -32,6 +32,8 @@ def module(name: str) -> Any:
     if name in known:
         found: Any = import_module(f"{__name__}.{name}")
     else:
+        from data.files import plugins
+
         found = SimpleNamespace(**plugins.run_file("--task", name))
     if not hasattr(found, "examples"):
         raise UserError(f"--task {name} has no function examples(settings). See docs/tasks.md.")
@@ -73,16 +75,19 @@ def files(settings: TaskSettings) -> Files:
 
 
 def load(settings: TaskSettings) -> Task:
-    """With the user's own functions. A broken one fails now, not after the models have loaded."""
-    task = without_rows(settings)
-    verify = plugins.verifier(settings.verifier) if settings.verifier else task.verify
-    reward = plugins.reward(settings.reward_fn) if settings.reward_fn else None
     train, sets = split(files(settings))
     held_out = [example for rows in sets.values() for example in rows]
-    for example in (train or held_out)[:1]:
+    task = replace(without_rows(settings), train=train, held_out=held_out)
+    if not (settings.verifier or settings.reward_fn):
+        return task
+    from data.files import plugins
+
+    verify = plugins.verifier(settings.verifier) if settings.verifier else task.verify
+    reward = plugins.reward(settings.reward_fn) if settings.reward_fn else None
+    for example in (train or held_out)[:1]:  # a broken one fails now, not after the models load
         for function in filter(None, [verify, reward]):
             function(example, example.answer or "An answer.")
-    return replace(task, train=train, held_out=held_out, verify=verify, own_reward=reward)
+    return replace(task, verify=verify, own_reward=reward)
 
 
 def _example(row: Any, task: Task) -> Example:
