@@ -58,8 +58,8 @@ def _kernel_shares_of_copy_bandwidth() -> dict[str, float]:
     with torch.device("cuda"):
         logits = torch.randn(32768, 16384, dtype=torch.bfloat16)  # long enough to hide a launch
         targets, per_token = torch.zeros(32768, dtype=torch.long), torch.ones(32768, 4)
-    forward = racing.best_time(lambda: logprob._summarise_triton(logits, targets, 1.0))
-    backward = racing.best_time(lambda: logprob._gradient_triton(logits, targets, 1.0, per_token))
+    forward = racing.best_time(lambda: logprob.summarise_triton(logits, targets, 1.0))
+    backward = racing.best_time(lambda: logprob.gradient_triton(logits, targets, 1.0, per_token))
     one_pass = logits.nbytes / racing.bandwidth()
     return {
         "forward_share_of_copy": one_pass / forward,

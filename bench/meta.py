@@ -12,7 +12,7 @@ from kernels import backend, logprob
 
 def replace_kernels(stand_in: Callable[[Any], Any]) -> None:
     backend.DEVICES = {"meta"}
-    logprob._CPU_LOGITS = logprob._GPU_LOGITS
+    logprob.CPU_LOGITS = logprob.GPU_LOGITS
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True  # a prefill has no padding
     for path in Path(backend.__file__).parent.glob("*[a-z].py"):
         module = importlib.import_module(f"kernels.{path.stem}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kernels.backend import jit, power_of_two, tl, use_triton
 
-_GPU_SLICE, _CPU_SLICE = 2048, 128
+GPU_SLICE, CPU_SLICE = 2048, 128
 
 
 def draw(
@@ -27,11 +27,11 @@ def draw(
     if not use_triton(logits, triton):
         return _draw_torch(logits, noise, temperature, ids)
     logits, (batch, width) = logits.contiguous(), logits.shape
-    allowed = -(-ids // _GPU_SLICE)  # the ids that are never drawn get slices of their own
-    slices = allowed - (ids - width) // _GPU_SLICE
+    allowed = -(-ids // GPU_SLICE)  # the ids that are never drawn get slices of their own
+    slices = allowed - (ids - width) // GPU_SLICE
     sums = noise.new_empty(batch, slices)
     tokens, log_sum = noise.new_empty(batch, dtype=torch.long), noise.new_empty(batch)
-    shape = {"WIDTH": width, "IDS": ids, "ALLOWED": allowed, "SLICES": slices, "SLICE": _GPU_SLICE}
+    shape = {"WIDTH": width, "IDS": ids, "ALLOWED": allowed, "SLICES": slices, "SLICE": GPU_SLICE}
     _slices_kernel[(batch, slices)](logits, sums, 1 / temperature, **shape)
     _draw_kernel[(batch,)](
         logits, sums, noise.contiguous(), tokens, log_sum, 1 / temperature,
@@ -56,12 +56,12 @@ def _draw_torch(
     logits: Tensor, noise: Tensor, temperature: float, ids: int
 ) -> tuple[Tensor, Tensor]:
     z = logits.float() if temperature == 1 else logits.float() / temperature
-    slices = F.pad(z[:, :ids], (0, -ids % _CPU_SLICE), value=-torch.inf)
-    slices = slices.view(len(z), -1, _CPU_SLICE)
+    slices = F.pad(z[:, :ids], (0, -ids % CPU_SLICE), value=-torch.inf)
+    slices = slices.view(len(z), -1, CPU_SLICE)
     sums = slices.logsumexp(2)
     chosen, rest = _pick_torch(sums, noise[:, None])
     column, _ = _pick_torch(slices.take_along_dim(chosen[:, :, None], dim=1)[:, 0], rest)
-    tokens = (chosen * _CPU_SLICE + column)[:, 0].clamp(max=ids - 1)
+    tokens = (chosen * CPU_SLICE + column)[:, 0].clamp(max=ids - 1)
     return tokens, torch.cat([sums, z[:, ids:]], dim=1).logsumexp(1)
 
 

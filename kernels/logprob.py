@@ -15,7 +15,7 @@ from torch import Tensor
 from kernels.backend import jit, tl, use_triton
 
 # Logits alive at once: enough to keep a GPU busy, few enough to stay in a CPU's cache.
-_GPU_LOGITS, _CPU_LOGITS = 2**27, 2**20
+GPU_LOGITS, CPU_LOGITS = 2**27, 2**20
 _BLOCK = 2048
 
 
@@ -35,7 +35,7 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, temperature: float, triton: bool
     ) -> tuple[Tensor, Tensor]:
-        summarise = _summarise_triton if triton else _summarise_torch
+        summarise = summarise_triton if triton else summarise_torch
         summaries = [
             summarise(hidden @ head[ids].to(hidden.dtype).T, targets - ids.start, temperature)
             for ids in _slices(hidden, head)
@@ -50,7 +50,7 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_logprob: Tensor, d_entropy: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets, log_sum, entropy = ctx.saved_tensors
-        gradient = _gradient_triton if ctx.triton else _gradient_torch
+        gradient = gradient_triton if ctx.triton else gradient_torch
         per_token = torch.stack([log_sum, entropy, d_logprob, d_entropy], dim=1)
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         d_head = torch.empty_like(head) if ctx.needs_input_grad[1] else None  # frozen, or not
@@ -64,12 +64,12 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 def _slices(hidden: Tensor, head: Tensor) -> list[slice]:
-    budget = _GPU_LOGITS if hidden.is_cuda else _CPU_LOGITS
+    budget = GPU_LOGITS if hidden.is_cuda else CPU_LOGITS
     width = max(1, budget // max(len(hidden), hidden.shape[1]) // 128) * 128
     return [slice(start, start + width) for start in range(0, len(head), width)]
 
 
-def _summarise_torch(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def summarise_torch(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     """[3, tokens]: logsumexp(z), E[z] and z[target] if it is here; z = logits / temperature."""
     z = logits.float() / temperature
     column = targets.clamp(0, z.shape[1] - 1)
@@ -81,7 +81,7 @@ def _summarise_torch(logits: Tensor, targets: Tensor, temperature: float) -> Ten
     return torch.stack([peak + total.log(), weights.mul_(z).sum(1) / total, target_logit])
 
 
-def _gradient_torch(
+def gradient_torch(
     logits: Tensor, targets: Tensor, temperature: float, per_token: Tensor
 ) -> Tensor:
     """d log p(target) / dz = onehot - p, and d entropy / dz = -p (log p + entropy)."""
@@ -94,7 +94,7 @@ def _gradient_torch(
     return d_z.div_(-temperature).to(logits.dtype)
 
 
-def _summarise_triton(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+def summarise_triton(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     tokens, width = logits.shape
     out = logits.new_empty(tokens, 3, dtype=torch.float32)
     _summarise_kernel[(tokens,)](
@@ -103,7 +103,7 @@ def _summarise_triton(logits: Tensor, targets: Tensor, temperature: float) -> Te
     return out.T
 
 
-def _gradient_triton(
+def gradient_triton(
     logits: Tensor, targets: Tensor, temperature: float, per_token: Tensor
 ) -> Tensor:
     tokens, width = logits.shape

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 LINEAR = (nn.Linear, Conv1D)  # GPT-2's Conv1D is a linear layer that stores its matrix transposed
 SMALL_MODEL = 2**28  # weights; so small a model costs 1 GiB in fp32, and is quicker so
-_CPU_SLICE, _GPU_SLICE = 2**20, 2**26  # weights widened at once
+CPU_SLICE, GPU_SLICE = 2**20, 2**26  # weights widened at once
 
 
 @functools.cache
@@ -113,7 +113,7 @@ class _Widened(torch.autograd.Function):
 
 
 def _slices(weight: Tensor) -> list[slice]:
-    height = max(1, (_CPU_SLICE if weight.is_cpu else _GPU_SLICE) // weight.shape[1])
+    height = max(1, (CPU_SLICE if weight.is_cpu else GPU_SLICE) // weight.shape[1])
     return [slice(start, start + height) for start in range(0, len(weight), height)]
 
 

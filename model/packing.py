@@ -144,7 +144,7 @@ def _attention(
     """q [rows, heads, tokens, dim]; k, v [rows, kv_heads, ...] -> [rows, tokens, heads, dim]."""
     scale = options.get("scaling") or q.shape[3] ** -0.5
     if layout is None:
-        if _lacks_gqa(v) and visible is None and layer.is_causal and q.shape[2] == k.shape[2]:
+        if lacks_gqa(v) and visible is None and layer.is_causal and q.shape[2] == k.shape[2]:
             return _causal(q, k, v, scale).transpose(1, 2), None
         return transformers.AttentionInterface()["sdpa"](layer, q, k, v, visible, **options)
 
@@ -163,7 +163,7 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     new, length = q.shape[2], k.shape[2]
     if cpu_training.suits_two_products(k):
         return cpu_training.two_products(q, k, v, scale)
-    if _lacks_gqa(v):
+    if lacks_gqa(v):
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     mask = None if new == length else causal_lower_right(new, length)
     return F.scaled_dot_product_attention(
@@ -171,6 +171,6 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     )
 
 
-def _lacks_gqa(v: Tensor) -> bool:
+def lacks_gqa(v: Tensor) -> bool:
     """In fp32, no fused CUDA kernel takes grouped heads, and the fallback's memory is quadratic."""
     return v.is_cuda and v.dtype == torch.float32

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 
 from model import freezing
 
-_SMALLEST_PACKED = 2**18  # weights; for a smaller matrix, the call costs more than the copy
-_SMALL_MODEL = 2**28  # weights; a packed fp32 copy of them is worth its memory, even if frozen
+SMALLEST_PACKED = 2**18  # weights; for a smaller matrix, the call costs more than the copy
+SMALL_MODEL = 2**28  # weights; a packed fp32 copy of them is worth its memory, even if frozen
 
 
 class _Linear(NamedTuple):
@@ -39,7 +39,7 @@ class Weights:
         self.dtype, self.device = freezing.product_dtype(dtype, device), device
         self._joined, self._copies = joined, dict[str, Tensor]()
         self._may_pack = may_pack and device.type == "cpu" and torch.backends.mkldnn.is_available()
-        self._is_small = dtype == torch.float32 and _count(lm.parameters()) <= _SMALL_MODEL
+        self._is_small = dtype == torch.float32 and _count(lm.parameters()) <= SMALL_MODEL
         self._packed_once: dict[str, tuple[Tensor, Tensor]] = {}  # from a frozen weight
         self.tensors: dict[str, Tensor] = {}  # by their names in the model
         self.linears: dict[str, _Linear] = {}
@@ -86,7 +86,7 @@ class Weights:
     def _matrices(self, name: str, layers: list[Any], tied: Tensor | None) -> list[Tensor]:
         weights = [layer.weight for layer in layers]
         borrows = all(map(self._can_borrow, weights))
-        is_worth_packing = _count(weights) >= _SMALLEST_PACKED and (self._is_small or not borrows)
+        is_worth_packing = _count(weights) >= SMALLEST_PACKED and (self._is_small or not borrows)
         if self._may_pack and is_worth_packing:
             return [self._packed(name, weights, borrows)]
         if tied is not None:

@@ -66,7 +66,7 @@ def source(tmp_path):
 def narrow(monkeypatch):
     """Keep even a tiny model in 16 bits, and widen it in slices, as a CPU with no bf16 does."""
     monkeypatch.setattr(freezing, "SMALL_MODEL", 0)
-    monkeypatch.setattr(freezing, "_CPU_SLICE", 500)
+    monkeypatch.setattr(freezing, "CPU_SLICE", 500)
     monkeypatch.setattr(freezing, "cpu_has_bfloat16", lambda: False)
 
 

@@ -35,15 +35,15 @@ def triton(request):
 
 def on_logits(triton):
     if triton:
-        return logprob._summarise_triton, logprob._gradient_triton
-    return logprob._summarise_torch, logprob._gradient_torch
+        return logprob.summarise_triton, logprob.gradient_triton
+    return logprob.summarise_torch, logprob.gradient_torch
 
 
 @both_dtypes
 @pytest.mark.parametrize("entropy_weight", [0.0, 0.7])
 def test_logprobs_entropy_and_gradients_match_autograd(triton, dtype, entropy_weight, monkeypatch):
-    monkeypatch.setattr(logprob, "_CPU_LOGITS", 1)  # five slices, the last one short
-    monkeypatch.setattr(logprob, "_GPU_LOGITS", 1)
+    monkeypatch.setattr(logprob, "CPU_LOGITS", 1)  # five slices, the last one short
+    monkeypatch.setattr(logprob, "GPU_LOGITS", 1)
     hidden = torch.randn(16, 5, dtype=dtype).T.requires_grad_()
     head = (0.3 * torch.randn(600, 16)).requires_grad_()
     targets = torch.tensor([0, 9, 255, 9, 256, 9, 599, 9, 300, 9])[::2]
@@ -92,13 +92,13 @@ def test_sliced_and_transposed_logits(triton):
 def test_offsets_past_32_bits():
     logits = torch.randn(14_200, 151_936, dtype=torch.bfloat16, device=DEVICE)
     targets, last = torch.full((14_200,), 151_935, device=DEVICE), logits[-8:].clone()
-    summary = logprob._summarise_triton(logits, targets, 1.0)
+    summary = logprob.summarise_triton(logits, targets, 1.0)
     assert_close(
-        summary[:, -8:], logprob._summarise_torch(last, targets[-8:], 1.0), atol=1e-3, rtol=0
+        summary[:, -8:], logprob.summarise_torch(last, targets[-8:], 1.0), atol=1e-3, rtol=0
     )
     per_token = torch.cat([summary, summary[:1]]).T.contiguous()
-    expected = logprob._gradient_torch(last, targets[-8:], 1.0, per_token[-8:])
-    assert_close(logprob._gradient_triton(logits, targets, 1.0, per_token)[-8:], expected)
+    expected = logprob.gradient_torch(last, targets[-8:], 1.0, per_token[-8:])
+    assert_close(logprob.gradient_triton(logits, targets, 1.0, per_token)[-8:], expected)
 
 
 def test_no_tokens_give_zero_gradients(triton):
@@ -131,7 +131,7 @@ def test_advantages(triton):
 @pytest.mark.parametrize("programs", [1, 16], ids=["whole", "split"])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (1, 1, 64)])
 def test_paged_attention(triton, dtype, programs, heads, kv_heads, dim, monkeypatch):
-    monkeypatch.setattr(attention, "_PROGRAMS_WANTED", programs)
+    monkeypatch.setattr(attention, "PROGRAMS_WANTED", programs)
     lengths, tables = torch.tensor([1, 16, 17, 150]), torch.randperm(40).view(4, 10)
     queries = torch.randn(4, heads, dim, dtype=dtype)
     keys, values = torch.randn(2, kv_heads, 40, 16, dim, dtype=dtype)
@@ -283,8 +283,8 @@ def test_convolve_and_gate(triton, dtype, width):
 def test_draw_is_the_first_token_whose_cumulative_probability_reaches_the_noise(
     triton, dtype, ids, monkeypatch
 ):
-    monkeypatch.setattr(draw, "_GPU_SLICE", 32)
-    monkeypatch.setattr(draw, "_CPU_SLICE", 32)
+    monkeypatch.setattr(draw, "GPU_SLICE", 32)
+    monkeypatch.setattr(draw, "CPU_SLICE", 32)
     logits, noise = torch.randn(6, 90, dtype=dtype), torch.tensor([1e-7, 1, 0.2, 0.5, 0.7, 0.93])
     logits[0, :35], logits[1, 50:] = -math.inf, -math.inf
     z = logits.double() / 0.7

@@ -193,7 +193,7 @@ def test_fp32_attention_on_a_gpu_is_given_no_grouped_heads(monkeypatch):
         lm, rows = random_lm(family), [([1, 2], [3, 4])]
         expected, learner = oracle_logprobs(lm, rows), model.Model(lm, model.Compute(device="cpu"))
         with monkeypatch.context() as patch:
-            patch.setattr(packing, "_lacks_gqa", lambda v: True)
+            patch.setattr(packing, "lacks_gqa", lambda v: True)
             patch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
             torch.testing.assert_close(learner.logprobs(rows)[0], expected, atol=1e-4, rtol=0)
     assert seen == [True] * 3

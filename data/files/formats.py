@@ -17,14 +17,14 @@ TEXTS = (".txt", ".md")
 
 _TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet")
 _MOST_BYTES = 2 * 2**30
-_MOST_ROWS = 2_000_000
+MOST_ROWS = 2_000_000
 _HUB_SOURCE = re.compile(HUB_PREFIX + r"([^:@]+)(?::([^:@]+))?(?:@([^:@]+))?")
 _log = logging.getLogger("ral_recrit")
 
 
 def check_size(source: Path | str, *, size: int = 0, rows: int = 0) -> None:
-    if size > _MOST_BYTES or rows > _MOST_ROWS:
-        limit = f"{_MOST_BYTES / 2**30:g} GiB" if size > _MOST_BYTES else f"{_MOST_ROWS:,} rows"
+    if size > _MOST_BYTES or rows > MOST_ROWS:
+        limit = f"{_MOST_BYTES / 2**30:g} GiB" if size > _MOST_BYTES else f"{MOST_ROWS:,} rows"
         raise UserError(f"{source} is over the limit of {limit}. Use a part of it.")
 
 

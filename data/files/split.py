@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cli import UserError
 from data.task import Example
 
-_MOST_HELD_OUT = 1000
+MOST_HELD_OUT = 1000
 _FEWEST_PROMPTS = 10  # that can be split by prompt, where each has many answers
 _log = logging.getLogger("ral_recrit")
 
@@ -64,7 +64,7 @@ def _has_few_prompts(files: Files) -> bool:
         return {*map(prompt_fingerprint, files.data)} <= {
             *map(prompt_fingerprint, _joined(files.eval_data))
         }
-    return len(counts) < _FEWEST_PROMPTS or min(counts.values()) > _MOST_HELD_OUT
+    return len(counts) < _FEWEST_PROMPTS or min(counts.values()) > MOST_HELD_OUT
 
 
 def _joined(sets: dict[str, list[Example]]) -> list[Example]:
@@ -87,7 +87,7 @@ def _hold_out(
     rows: list[Example], key: Callable[[Example], bytes]
 ) -> tuple[list[Example], list[Example]]:
     keys = [key(row) for row in rows]
-    room, held = min(_MOST_HELD_OUT, max(len(rows) // 5, len(rows) > 1)), set()
+    room, held = min(MOST_HELD_OUT, max(len(rows) // 5, len(rows) > 1)), set()
     for candidate, count in sorted(Counter(keys).items()):  # hash order is a fixed shuffle
         if count <= room:
             held.add(candidate)
