@@ -11,7 +11,8 @@ import re
 from pathlib import Path
 
 import judge
-from data.settings import DataSettings, TaskSettings
+from data import tasks
+from data.settings import TaskSettings
 from data.task import Example
 from data.tasks import countdown
 from model import toy
@@ -32,7 +33,7 @@ def build(folder: Path) -> None:
             if countdown.as_example(list(numbers), target)
         ]
         (new / PUZZLES).write_text("\n".join(rows))
-        train = countdown.load(DataSettings(data=(str(new / PUZZLES),)), TaskSettings()).train
+        train = tasks.load(TaskSettings(task="countdown", data=(str(new / PUZZLES),))).train
         chat, rng = Chat(toy.new_tokenizer(_phrases()), toy.CONTEXT, think=False), random.Random(0)
 
         def batch() -> list[list[str]]:
@@ -53,7 +54,7 @@ def _phrases() -> set[str]:
     puzzle = countdown.as_example([701, 702, 703], 2106)
     assert puzzle
     tests = [json.dumps(test) + "}" for test in (countdown.TEST, _EMPTY_TEST)]
-    shown = judge._message(*countdown.view(puzzle, puzzle.answer)).split(': no"')[0]
+    shown = judge.message(*countdown.view(puzzle, puzzle.answer)).split(': no"')[0]
     texts = puzzle.question, puzzle.answer.removesuffix(tests[0]), shown
     fixed = {piece for text in texts for piece in re.split(r"70\d(?:[ ,+]+70\d)*|2106", text)}
     return fixed | {*tests, ": no", ": yes", ", ", " + ", " - ", " * ", " / "}

@@ -46,12 +46,16 @@ def main() -> None:
         random.Random(0),
     )
     norms: dict[int, list[float]] = {}
-    start, add, step = Sampler.__init__, Sampler.add, Optimizer.step
+    start, add, decode, step = Sampler.__init__, Sampler.add, Sampler.step, Optimizer.step
 
     def never_stopping(self: Sampler, *arguments: Any, **options: Any) -> None:
         options["stop_ids"] = []
         start(self, *arguments, **options)
-        self._stop_ids = set(range(2**18))  # yet whatever ends a reply counts as its stop token
+
+    def as_if_stopped(self: Sampler) -> list[Sample]:
+        for sample in (finished := decode(self)):
+            sample.stopped = True
+        return finished
 
     def of_fixed_length(self: Sampler, prompt: list[int], seed: Any) -> Sample:
         return add(self, prompt, seed, min(next(lengths), self.settings.max_new_tokens))
@@ -62,18 +66,18 @@ def main() -> None:
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        patch.multiple(Sampler, __init__=never_stopping, add=of_fixed_length),
+        patch.multiple(Sampler, __init__=never_stopping, add=of_fixed_length, step=as_if_stopped),
         patch.object(
             Chat, "reply", lambda *_: f"<think></think><answer>{rng.getrandbits(24)}</answer>"
         ),
-        patch("data.dialogue.is_correct", lambda *_, **__: rng.random() < 0.5),
+        patch("recrit.is_correct", lambda *_, **__: rng.random() < 0.5),
         patch.object(Optimizer, "step", counted),
         patch.multiple(Saver, save=lambda _: None, save_evaluation=lambda _: None),
         patch.object(Model, "save", lambda _, folder, __: folder.mkdir(parents=True)),
     ):
         arguments = f"--preset paper --steps 2 --eval-size 1 --out {scratch}/run".split()
-        if flags.script == "recrit":  # no download, and every step trains on all that it began
-            arguments += ["--questions", "generated", "--tail", "kept"]
+        if flags.script == "recrit":  # every step trains on all that it began
+            arguments += ["--tail", "kept"]
         for role, name in zip(("--model", "--judge-model"), flags.models, strict=False):
             arguments += [role, _random_folder(name, Path(scratch) / role.strip("-"))]
         (ral if flags.script == "ral" else recrit).main(arguments + others)

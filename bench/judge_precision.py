@@ -68,7 +68,8 @@ def main() -> None:
     for steps in (0, flags.steps):
         for _ in range(steps):
             examples = rng.sample(task.train, 4)
-            judge.step([Pair(e.question, _guess(e, rng), e.answer) for e in examples], rng)
+            pairs = [Pair(e.question, _guess(e, rng), e.answer) for e in examples]
+            judge.learn(pairs, judge.reward(pairs)[1], rng)
         truth = advantages(exact)
         found = [advantages(_copy(flags.model, exact, arm)) for arm in flags.only]
         figures = torch.corrcoef(torch.stack([truth, *found]))[0, 1:].tolist()

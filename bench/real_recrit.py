@@ -20,6 +20,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(_ROOT))
@@ -31,6 +32,7 @@ from tools.compare_dialogues import compare
 _ARC_EASY = "hf:allenai/ai2_arc:ARC-Easy"
 _LETTER = "Reply with the letter of the answer alone. Never explain."
 _ANSWER = "Reply with the answer alone. Never explain."  # a benchmark's may be a number
+_PRESET = "--preset small --no-brief --max-thinking-tokens 0"  # there is no reasoning to shorten
 # Most first answers are right, so groups that start from a wrong one are what keeps correction
 # alive. The first two arms differ in the reward alone. The rate is that of the writing
 # recipe's adapters, which have about as few steps. Not tuned.
@@ -39,17 +41,32 @@ _TRAINING = (
     "--planted-share 0.25 --completion-ratio 1 --save-every 4 --keep-checkpoints 1 --eval-every 0 "
     "--eval-size 2 --cache-tokens 4000 --batch-tokens 768 --gradient-checkpointing off"
 )
-# The better a model fixes answers, the more one reward for both turns pays it to be wrong at first.
-_ARMS = {"recrit": "--reward per-turn", "final": "--reward final"}
 # Weights under which the starting model gains about as much by changing an answer as by keeping it.
-# Scaled advantages would undo them. These arms hear opposing critiques alone.
+# Scaled advantages would undo them.
 _BALANCED = (
     "--reward per-turn --planted-share 0.5 --correction 2 --advantages centred --averaging token "
     "--lr 5e-5"
 )
-_ARMS["balanced"] = _BALANCED
-_ARMS["continued"] = f"{_BALANCED} --steps 36 --correction 1 --schedule constant"  # from "balanced"
 _TEST = "--eval-only --temperature 0 --max-new-tokens 24 --cache-tokens 13000"
+
+
+class _Arm(NamedTuple):
+    flags: str
+    critiques: tuple[str, ...] = ()  # opposing ones; with none, it hears every attitude
+    continues: str | None = None  # the arm from whose last checkpoint it goes on
+
+
+_ARMS = {
+    # The better a model fixes answers, the more one reward for both turns pays it to err at first.
+    "recrit": _Arm("--reward per-turn"),
+    "final": _Arm("--reward final"),
+    "balanced": _Arm(_BALANCED, critiques=CRITIQUES["opposing"]),
+    "continued": _Arm(
+        f"{_BALANCED} --steps 36 --correction 1 --schedule constant",
+        critiques=CRITIQUES["opposing"],
+        continues="balanced",
+    ),
+}
 
 
 def _finish(folder: Path, *arguments: str) -> None:
@@ -61,7 +78,7 @@ def _finish(folder: Path, *arguments: str) -> None:
     if not started:
         shutil.rmtree(folder, ignore_errors=True)  # killed before it had written anything
     asked.write_text(json.dumps(arguments))
-    words = [os.path.relpath(_ROOT / "recrit.py"), "--preset", "small", *arguments]
+    words = [os.path.relpath(_ROOT / "recrit.py"), *_PRESET.split(), *arguments]
     words += ["--out", str(folder), *["--resume"] * started]
     print("python", shlex.join(words), flush=True)
     if subprocess.run([sys.executable, *words]).returncode:
@@ -93,25 +110,27 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto", help="bfloat16 is quicker where a CPU has it")
     parser.add_argument("--out", type=Path, default=Path("runs/real-recrit"), help="[%(default)s]")
     flags, extra = parser.parse_known_args()
-    if "continued" in flags.arms and "balanced" not in flags.arms:
-        raise UserError("the arm continued goes on from balanced. Name both.")
+    arms = {name: arm for name, arm in _ARMS.items() if name in flags.arms}
+    for name, arm in arms.items():
+        if arm.continues and arm.continues not in arms:
+            raise UserError(f"the arm {name} goes on from {arm.continues}. Name both.")
     flags.out.mkdir(parents=True, exist_ok=True)
-    seen = _opposing(flags.out / "opposing-seen.json", CRITIQUES["opposing"])
     unseen = _opposing(flags.out / "opposing.json", UNSEEN["opposing"])
 
     models = {"before": flags.model}
-    for arm in (arm for arm in _ARMS if arm in flags.arms):
-        folder, own = flags.out / arm, f"{_TRAINING} {_ARMS[arm]}".split()
-        if arm == "continued" and not folder.exists():
+    for name, arm in arms.items():
+        folder, own = flags.out / name, f"{_TRAINING} {arm.flags}".split()
+        if arm.continues and not folder.exists():
             results = shutil.ignore_patterns("model", "best", "adapter", "done")
             copy = folder.with_suffix(".partial")
-            shutil.copytree(flags.out / "balanced", copy, ignore=results, dirs_exist_ok=True)
+            shutil.copytree(flags.out / arm.continues, copy, ignore=results, dirs_exist_ok=True)
             copy.rename(folder)
-        own += seen if _BALANCED in _ARMS[arm] else ()
+        if arm.critiques:
+            own += _opposing(flags.out / "opposing-seen.json", arm.critiques)
         start = "--model", flags.model, "--dtype", flags.dtype, "--system", _LETTER
         data = "--data", flags.train, "--eval-data", flags.held_out
         _finish(folder, *start, *data, *own, *extra)
-        models[arm] = str(folder / "model")
+        models[name] = str(folder / "model")
 
     tests = {"held-out": (_LETTER, flags.rows, [flags.held_out])}
     if flags.benchmarks:

@@ -40,7 +40,7 @@ _COUNTDOWN = (
 )
 
 # name: (command, the learning rates to try or the arm whose rate it keeps)
-_ARMS: dict[str, tuple[str, tuple[float, ...] | str]] = {
+ARMS: dict[str, tuple[str, tuple[float, ...] | str]] = {
     "ral": (_RAL, (2e-5, 1e-4)),
     "verifier": (f"{_RAL} --reward verifier", (1e-4, 2.5e-4)),
     "frozen": (f"{_RAL} --reward frozen", (2e-5, 1e-4)),
@@ -95,7 +95,7 @@ class _Run(NamedTuple):
 
 def _run(out: Path, arm: str, lr: float, seed: int, extra: Iterable[str] = ()) -> _Run:
     folder = out / f"{arm}-lr{lr:g}-seed{seed}"
-    words = [word.format(cheater=out / "cheater") for word in _ARMS[arm][0].split()]
+    words = [word.format(cheater=out / "cheater") for word in ARMS[arm][0].split()]
     words += ["--preset", "toy", "--lr", f"{lr:g}", "--seed", str(seed), "--out", str(folder)]
     if seed == _TUNING_SEED:
         words += ["--eval-data", str(out / "tuning.jsonl")]
@@ -126,15 +126,15 @@ def _finish(runs: Iterable[_Run], jobs: int) -> None:
 
 def _tune(out: Path, arms: list[str], jobs: int) -> dict[str, float]:
     """Each arm's learning rate: the one that ends with more of the tuning problems right."""
-    tuned_as = {arm: rates if isinstance(rates := _ARMS[arm][1], str) else arm for arm in arms}
+    tuned_as = {arm: rates if isinstance(rates := ARMS[arm][1], str) else arm for arm in arms}
     trials = {
-        arm: {float(lr): _run(out, arm, float(lr), _TUNING_SEED) for lr in _ARMS[arm][1]}
+        arm: {float(lr): _run(out, arm, float(lr), _TUNING_SEED) for lr in ARMS[arm][1]}
         for arm in tuned_as.values()
     }
     _finish([run for runs in trials.values() if len(runs) > 1 for run in runs.values()], jobs)
     best = {}
     for arm, runs in trials.items():
-        metric = "eval/critic" if _ARMS[arm][0].startswith(_RECRIT) else "eval/accuracy"
+        metric = "eval/critic" if ARMS[arm][0].startswith(_RECRIT) else "eval/accuracy"
         scores = {lr: _value(run.folder, metric) or 0.0 for lr, run in runs.items()}
         best[arm] = max(scores, key=scores.__getitem__)
         if len(runs) > 1:
@@ -150,7 +150,7 @@ def _prepare(out: Path, arms: list[str]) -> None:
         for a, b in multiply.split_pairs(2).tuning
     ]
     (out / "tuning.jsonl").write_text("\n".join(rows))
-    for command in (_ARMS[arm][0] for arm in arms):
+    for command in (ARMS[arm][0] for arm in arms):
         if "{cheater}" not in command:
             toy.folder("toy-large" if "toy-large" in command else "toy")
         elif not (out / "cheater").exists():
@@ -195,7 +195,7 @@ def main() -> None:
     parser.add_argument(
         "--jobs", type=int, default=os.cpu_count(), help="runs at once [one a core]"
     )
-    parser.add_argument("--arms", nargs="+", choices=_ARMS, metavar="ARM", help="only these")
+    parser.add_argument("--arms", nargs="+", choices=ARMS, metavar="ARM", help="only these")
     parser.add_argument("--seeds", nargs="+", type=int, default=_SEEDS, help="[0 1 2]")
     parser.add_argument("--lr", type=float, help="every arm's rate, with no tuning")
     flags, extra = parser.parse_known_args()
@@ -205,9 +205,7 @@ def main() -> None:
     compared = {
         name: chosen
         for name in flags.names or _EXPERIMENTS
-        if (
-            chosen := [arm for arm in _EXPERIMENTS[name][0].split() if arm in (flags.arms or _ARMS)]
-        )
+        if (chosen := [arm for arm in _EXPERIMENTS[name][0].split() if arm in (flags.arms or ARMS)])
     }
     if not compared:
         parser.error("those experiments have none of these --arms")

@@ -19,12 +19,11 @@ from typing import Any
 
 import recrit
 from bench import racing
-from data.critiques import Critiques
+from data.critiques import VERIFY
 from data.dialogue import Dialogue
 from data.task import Example
 from model import toy
 from model.chat import Chat
-from run.carry import Leftovers
 from sampler import Sample, Sampler, SamplerSettings
 
 _GROUP_SIZE = 8
@@ -58,7 +57,8 @@ def _contend(
             dialogue, turn = seed
             return super().add(prompt, seed, lengths[2 * dialogue + turn])
 
-    chat, critique = _Thinking(toy.new_tokenizer(), 2**16), Critiques(short=True).verify
+    chat = _Thinking(toy.new_tokenizer(), 2**16)
+    settings = recrit.Settings(group_size=_GROUP_SIZE, tail="carry" if carries else "kept")
     cache_tokens = max(sum(lengths) // flags.batches, max(lengths) + 64)
     engine = FixedLengths(
         racing.load(flags),
@@ -70,16 +70,16 @@ def _contend(
         device=racing.DEVICE,
     )
     while clock.start():
-        leftovers, before, cut = Leftovers(_GROUP_SIZE, carries=carries), engine.decode_steps, 0
+        leftovers, before, cut = recrit.Leftovers(settings), engine.decode_steps, 0
         for first in range(0, count, flags.samples):
             dialogues = leftovers.with_carried(
                 [
-                    Dialogue(Example(f"What is {i // _GROUP_SIZE} * 2?", ""), (i,), [critique])
+                    Dialogue(Example(f"What is {i // _GROUP_SIZE} * 2?", ""), (i,), [VERIFY])
                     for i in range(first, first + flags.samples)
                 ]
             )
             must_finish = carries and first + flags.samples == count
-            recrit._roll_out(engine, chat, dialogues, sync, 1.0 if must_finish else ratio)
+            recrit.roll_out(engine, chat, dialogues, settings, sync, 1.0 if must_finish else ratio)
             cut += sum(not dialogue.is_complete for dialogue in dialogues)
             leftovers.keep(dialogues)
         clock.stop(decode_steps=engine.decode_steps - before, share_cut=cut / count)

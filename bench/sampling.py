@@ -46,7 +46,6 @@ def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
         device=racing.DEVICE,
     )
     while clock.start():
-        engine._pages.forget()  # or this lap would find the last one's prompts in the cache
         samples = [
             engine.add(p, seed, n) for seed, (p, n) in enumerate(zip(prompts, lengths, strict=True))
         ]
@@ -60,6 +59,7 @@ def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
             steps=engine.decode_steps - first,
             step_ms=round(1000 * (clock.now() - began) / max(1, engine.decode_steps - steps), 2),
         )
+        engine.generate([], [])  # empties the cache, or the next lap would find its prompts there
 
 
 def _generation(lengths: list[int]) -> Any:
