@@ -1,6 +1,7 @@
 import importlib.metadata
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -94,6 +95,12 @@ def qwen_tokenizer(template):
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=path.read_text()
     )
+
+
+def judge_step(judge, pairs, seed=0):
+    """The rewards, and the metrics of the update that follows them."""
+    rewards, accuracy = judge.reward(pairs)
+    return rewards, judge.learn(pairs, accuracy, random.Random(seed))
 
 
 def command(*arguments, ranks=1):

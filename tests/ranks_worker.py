@@ -6,21 +6,23 @@ import os
 import random
 import socket
 import sys
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
-from helpers import TINY, qwen_tokenizer, random_lm, uncached_logprobs, weights
+from helpers import TINY, judge_step, qwen_tokenizer, random_lm, uncached_logprobs, weights
 from safetensors.torch import save_file
 from torch.distributed.tensor import DTensor
 
 import model
 import recrit
 from grpo import GRPO, GRPOSettings, Turn
-from judge import Judge, JudgeSettings, Pair, _load
+from judge import Judge, JudgeSettings, LikelihoodJudge, Pair, load_judge
 from model import ranks
 from model.chat import Chat
-from run import report
+from run import plot
 
 
 def placed(lm, **compute):
@@ -34,6 +36,11 @@ def whole(tensors):
             for t in tensors
         ]
     )
+
+
+def with_large_eps():
+    """So that a step of Adam shows the gradient's size."""
+    return patch("torch.optim.AdamW", partial(torch.optim.AdamW, eps=1.0))
 
 
 def policy_gradient(family, lengths, averaging="token", **compute):
@@ -57,10 +64,10 @@ def policy_gradient(family, lengths, averaging="token", **compute):
     return whole(parameter.grad for parameter in grpo.policy.parameters())
 
 
+@with_large_eps()
 def adapters_after_two_steps():
     learner = placed(random_lm("qwen3"), lora_rank=2)
     optimizer, rows = model.Optimizer(learner), [([1, 2], [n, 3]) for n in range(3)]
-    optimizer._adam.param_groups[0]["eps"] = 1.0  # so that a step shows the gradient's size
     for _ in range(2):
         for batch in learner.micro_batches([4] * 3):
             learner.backward(learner.logprobs([rows[row] for row in batch])[0].sum() / 1000)
@@ -68,6 +75,7 @@ def adapters_after_two_steps():
     return whole(weight for name, weight in learner.weights().items() if "lora_B" in name)
 
 
+@with_large_eps()
 def mixture_results(out):
     """The paper's largest judge in small: adapters and their average over one sharded copy."""
     chat, source = Chat(qwen_tokenizer("qwen3"), 512, think=False), str(out / "mixture")
@@ -81,8 +89,7 @@ def mixture_results(out):
     learner, average = (model.load(source, compute, sharded=True, precise=True) for _ in range(2))
     judge = Judge(learner, chat, JudgeSettings(judge_lr=1e-3, judge_decay=0.5), average=average)
     pairs = [Pair("6*7?", "41", "42"), Pair("2*2?", "five", "4")]
-    judge._optimizer._adam.param_groups[0]["eps"] = 1.0
-    rewards = [judge.step(pairs, random.Random(0))[0] for _ in range(2)]
+    rewards = [judge_step(judge, pairs)[0] for _ in range(2)]
     if ranks.count() > 1:
         one, other = (m.lm.model.layers[0].self_attn.q_proj.weight for m in (learner, average))
         assert one.to_local().data_ptr() == other.to_local().data_ptr()
@@ -116,15 +123,16 @@ def judge_results():
         Pair("6*7?", "42", "42"),
         Pair("2*2?", "five " * 9, "4"),
     ]
-    judge._backward(pairs)
+    judge.backward(pairs)
     gradient = whole(parameter.grad for parameter in learner.parameters())
-    judge.step(pairs, random.Random(0))
+    judge_step(judge, pairs)
     return {
         "judge": gradient,
-        "averaged rewards": torch.tensor(judge.step(pairs, random.Random(0))[0]),
+        "averaged rewards": torch.tensor(judge_step(judge, pairs)[0]),
     }
 
 
+@with_large_eps()
 def encoder_results(source, out):
     """Three pairs: on eight ranks, some have no row."""
     pairs = [
@@ -133,11 +141,10 @@ def encoder_results(source, out):
         Pair("2*2?", "5", "four"),
     ]
     settings = JudgeSettings(judge_lr=1e-4, judge_decay=0.5, judge_reward="log-odds", sameness=3)
-    references, compute = [pair.reference for pair in pairs], model.Compute()
-    judge = _load(source, settings, compute, references, frozen=False, sharded=True)
-    judge._optimizer._adam.param_groups[0]["eps"] = 1.0
-    rewards = [judge.step(pairs, random.Random(0))[0] for _ in range(2)]
-    judge._backward(pairs)
+    rows = [(pair.question, pair.reference) for pair in pairs]
+    judge = load_judge(source, settings, model.Compute(), rows, sharded=True)
+    rewards = [judge_step(judge, pairs)[0] for _ in range(2)]
+    judge.backward(pairs)
     gradient = whole(weight.grad for weight in judge.model.weights().values())
     judge.save(out / "encoder")
     ranks.barrier()
@@ -154,8 +161,8 @@ def likelihood_gradient():
         placed(random_lm("qwen3", seed, vocab_size=chat.vocab_size, num_hidden_layers=1))
         for seed in range(2)
     )
-    judge = Judge(learner, chat, JudgeSettings(judge_head="likelihood"), start=start)
-    judge._backward([Pair("6*7?", "41", "42"), Pair("2*2?", "five " * 9, "4")])
+    judge = LikelihoodJudge(learner, chat, JudgeSettings(judge_head="likelihood"), start=start)
+    judge.backward([Pair("6*7?", "41", "42"), Pair("2*2?", "five " * 9, "4")])
     return whole(parameter.grad for parameter in learner.parameters())
 
 
@@ -198,7 +205,7 @@ def one_rank(rank, world, out, encoder, flags):
 
 def main(out, encoder, flags):
     """Ranks are forked, as importing takes each longer than its work. Other tests use torchrun."""
-    report._picture = lambda _: ""
+    plot.draw = lambda *_: None
     for name in ("Llama", "Qwen3", "Qwen3Moe", "Qwen3_5Text", "Bert"):
         getattr(transformers, f"{name}Model")  # imported once, here
     for count in (1, 2, 8):

@@ -7,14 +7,15 @@ import sys
 import pytest
 from helpers import qwen_tokenizer
 
+import ral
+import recrit
 from cli import UserError
+from data import tasks
 from data.files import plugins, questions
-from data.settings import DataSettings, TaskSettings
+from data.settings import TaskSettings
 from data.task import Example
-from data.tasks import custom
 from model.chat import Chat
-from run import tasks
-from run.run import RunSettings
+from run import inputs
 
 CONTEXT = (("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"))
 TURNS = (*CONTEXT, ("user", "2 + 2?"), ("assistant", "4"))
@@ -26,9 +27,13 @@ def data(tmp_path):
     def write(*records, **flags):
         path = tmp_path / "rows.jsonl"
         path.write_text("\n".join(map(json.dumps, records)))
-        return DataSettings(data=(str(path),), **flags)
+        return TaskSettings(task="custom", data=(str(path),), **flags)
 
     return write
+
+
+def read(settings):
+    return tasks.files(settings).in_order()
 
 
 def messages(*turns):
@@ -58,7 +63,7 @@ def sharegpt(*turns):
     ],
 )
 def test_the_last_assistant_turn_is_the_reference_and_the_rest_its_context(data, record):
-    assert questions.read(data(record)) == custom.read(data(record), TaskSettings()) == [ROW]
+    assert questions.read(data(record)) == read(data(record)) == [ROW]
 
 
 def test_untidy_chats_are_kept(data, caplog):
@@ -66,19 +71,20 @@ def test_untidy_chats_are_kept(data, caplog):
     thinking = [("user", "a"), ("assistant", "<think>Hm.</think>\n\nd"), ("user", "Thanks")]
     settings = data({"conversations": sharegpt(*turns)}, {"messages": messages(*thinking)})
     expected = [Example("b", "c\n\nc", context=tuple(turns[:2])), Example("a", "d")]
-    assert custom.read(settings, TaskSettings()) == expected
+    assert read(settings) == expected
     assert "in 1 of 2 rows: what follows the chat's last assistant turn" in caplog.text
 
 
 def test_with_no_references_a_chat_may_end_with_the_user(data):
-    rows = custom.read(data({"messages": messages(*TURNS[:-1])}), TaskSettings(), False)
+    files = data({"messages": messages(*TURNS[:-1])}).data
+    rows = read(ral.Settings(task="custom", data=files, reward="function"))
     assert rows == [Example("2 + 2?", "", context=CONTEXT)]
 
 
 def test_chats_that_end_alike_are_neither_duplicates_nor_one_prompt(data):
     ending = [("assistant", "a"), ("user", "Go on"), ("assistant", "b")]
     settings = data(*(messages(("user", f"Topic {n}"), *ending) for n in range(20)))
-    task = custom.load(settings, TaskSettings())
+    task = tasks.load(settings)
     assert (len(task.train), len(task.held_out)) == (16, 4)
 
 
@@ -86,21 +92,26 @@ def test_the_system_flag_is_for_rows_that_have_none(data, caplog):
     settings = data(messages(*TURNS), {"question": "Q", "answer": "A"}, system="S")
     assert questions.read(settings) == [ROW, Example("Q", "A", context=(("system", "S"),))]
     assert "in 1 of 2 rows: the row keeps its own system prompt" in caplog.text
-    generated = tasks.ral_task("multiply", 1, DataSettings(system="S"), TaskSettings())
+    generated = tasks.load(TaskSettings(task="multiply", digits=1, system="S"))
     assert {row.context for row in generated.train + generated.held_out} == {(("system", "S"),)}
 
 
 def test_a_prompt_that_is_replaced_is_counted_and_a_passage_stays(data, caplog):
-    settings = data({"prompt": "Own", "text": "a"}, {"article": "News", "text": "b"})
+    settings = data(
+        {"prompt": "Own", "text": "a"}, {"article": "News", "text": "b"}, prompt="Sum up."
+    )
     expected = [Example("Sum up.", "a"), Example("Sum up.\n\nNews", "b")]
-    assert custom.read(settings, TaskSettings(prompt="Sum up.")) == expected
+    assert read(settings) == expected
     assert "in 1 of 2 rows: the row's own prompt is replaced by --prompt" in caplog.text
 
 
 def test_shown_rows_are_readable_in_any_locale_and_load_again(data, monkeypatch):
     rows = [ROW, Example("Café 水\u2028?", "8", tolerance=0.01)]
+    close = {"question": rows[1].question, "answer": 8, "relative_tolerance": 0.01}
+    files = data(messages(*TURNS), close).data
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
-    tasks.show(rows)
+    with pytest.raises(SystemExit, match="^0$"):
+        recrit.main(["--data", *files, "--show-data"])
     sys.stdout.flush()
     text = out.getvalue().decode()
     shown = list(map(json.loads, text.splitlines()))
@@ -111,13 +122,17 @@ def test_shown_rows_are_readable_in_any_locale_and_load_again(data, monkeypatch)
 def test_three_rows_are_used_and_nothing_is_generated(data, capsys):
     settings = data(*({"question": f"What is {n} * 3?", "answer": 3 * n} for n in range(3)))
     rows = questions.read(settings)
-    toy, evaluating = RunSettings(preset="toy"), RunSettings(preset="toy", eval_only=True)
-    train, evaluation = tasks.recrit_questions(toy, settings, False)
-    assert len(train) == 2 and {*train, *evaluation["held_out"]} == set(rows)
-    assert tasks.recrit_questions(evaluating, settings, False) == ([], {"data": rows})
+
+    def loaded(**flags):
+        task = inputs.questions(recrit.Settings(preset="toy", **flags))
+        return task.train, task.held_out, {row.source for row in task.held_out}
+
+    train, held_out, names = loaded(data=settings.data)
+    assert len(train) == 2 and {*train, *held_out} == set(rows) and names == {"held_out"}
+    assert loaded(data=settings.data, eval_only=True) == ([], rows, {"data"})
     assert "generated" not in capsys.readouterr().out
-    train, evaluation = tasks.recrit_questions(toy, DataSettings(eval_data=settings.data), False)
-    assert len(train) > 100 and evaluation == {"rows": rows}
+    train, held_out, names = loaded(eval_data=settings.data)
+    assert len(train) > 100 and held_out == rows and names == {"rows"}
     assert "Using generated multiplication" in capsys.readouterr().out
 
 
@@ -179,14 +194,19 @@ def test_a_users_function_loads_beside_its_helpers_and_its_faults_name_the_line(
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "reward_helper.py").write_text("SCALE = 6")
     path = tmp_path / "mine.py"
-    path.write_text("from reward_helper import SCALE\ndef reward(x):\n    return SCALE / x\n")
-    reward = plugins.load("--reward-fn", str(path), "reward")
-    assert reward(2) == 3
-    with pytest.raises(UserError, match=r"--reward-fn .*ZeroDivisionError.*line 3.*reward\(0\)"):
-        reward(0)
+    path.write_text(
+        "from reward_helper import SCALE\n"
+        "def reward(question, answer, reference):\n"
+        "    return SCALE / int(answer)\n"
+    )
+    reward = plugins.reward(str(path))
+    assert reward(Example("Q", "A"), "2") == 3
+    fault = r"--reward-fn .*ZeroDivisionError.*line 3.*reward\('Q', '0', 'A'\)"
+    with pytest.raises(UserError, match=fault):
+        reward(Example("Q", "A"), "0")
     with pytest.raises(UserError, match="no function other"):
-        plugins.load("--reward-fn", f"{path}:other", "reward")
+        plugins.reward(f"{path}:other")
     for source, fault in [("def (", "SyntaxError"), ("raise SystemExit", "SystemExit")]:
         path.write_text(source)
         with pytest.raises(UserError, match=f"failed to load: {fault}"):
-            plugins.load("--reward-fn", str(path), "reward")
+            plugins.reward(str(path))

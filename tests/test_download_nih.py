@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from cli import UserError
-from data.settings import DataSettings, TaskSettings
-from data.tasks import nih
+from data import tasks
+from data.settings import TaskSettings
 from tools import download_nih
 
 
@@ -47,7 +47,7 @@ def service(tmp_path, monkeypatch):
 def test_it_pages_through_passing_faults_into_a_file_that_the_task_reads(service):
     service.faults = {2: 429, 3: 500, 4: 200}
     service.run()
-    rows = nih.read(DataSettings(data=(str(service.out),)), TaskSettings())
+    rows = tasks.files(TaskSettings(task="nih", data=(str(service.out),))).in_order()
     assert [row.answer for row in rows] == [f"Aim {n}." for n in range(1200)]
     assert [query["offset"] for query in service.queries] == [0, 500, 500, 500, 500, 1000]
     assert service.pauses == [1, 1, 2, 4, 8, 1]

@@ -1,29 +1,27 @@
 import math
-import random
 
 import pytest
 import torch
 import transformers
+from helpers import judge_step
 
-import judge
 from cli import UserError
-from judge import JudgeSettings, Pair
-from model import Compute
-from model.encoder import Encoder, is_encoder
+from judge import JudgeSettings, Pair, load_judge
+from model import Compute, is_encoder
+from model.encoder import Encoder
 
 REFERENCES = ["a cat sat", "the dog ran far", "we sang all day long", "it fell"]
 
 
 def make(name, references=REFERENCES, frozen=False, **settings):
     settings = JudgeSettings(**{"judge_lr": 2e-5, "max_skips": 0} | settings)
-    return judge._load(
-        name, settings, Compute(device="cpu"), references, frozen=frozen, sharded=False
-    )
+    rows = [("?", reference) for reference in references]
+    return load_judge(name, settings, Compute(device="cpu"), rows, frozen=frozen)
 
 
 def train(learner, pairs, steps=25):
     for step in range(steps):
-        rewards, metrics = learner.step(pairs, random.Random(step))
+        rewards, metrics = judge_step(learner, pairs, seed=step)
     return rewards, metrics
 
 
@@ -107,7 +105,7 @@ def test_the_gate_stops_it_too(small_encoder):
 
 
 def test_it_has_no_likelihood_head_and_reads_no_prompt(small_encoder):
-    with pytest.raises(UserError, match="no likelihoods"):
+    with pytest.raises(UserError, match="only a language model that learns has likelihoods"):
         make(small_encoder, judge_head="likelihood")
     with pytest.raises(UserError, match="reads --judge-prompt"):
         make(small_encoder, judge_prompt="prompt.txt")

@@ -1,6 +1,7 @@
 import copy
 import math
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from helpers import random_lm, uncached_logprobs
 from torch.profiler import ProfilerActivity, profile
 
 from cli import UserError
-from grpo import GRPO, GRPOSettings, Turn, _merged, token_loss
+from grpo import GRPO, GRPOSettings, Turn, token_loss
 from kernels.logprob import token_logprobs
 from model import Compute, Model, Optimizer
 
@@ -24,26 +25,50 @@ def turn_of(lm, length, temperature=1.0, **fields):
     return Turn(prompt, tokens, logprobs.tolist(), **fields)
 
 
-def gradient_of(grpo, trajectories, rewards):
+def gradient_of(grpo, trajectories, rewards, stale=False):
     """The gradient as the optimizer would get it, before clipping."""
     grpo.optimizer.step = lambda lr: 0.0
-    grpo.update(trajectories, rewards)
+    grpo.update(trajectories, rewards, stale=stale)
     return torch.cat([parameter.grad.flatten() for parameter in grpo.policy.parameters()])
 
 
+def computed_rows(policy):
+    """A list that gains each row that the model computes."""
+    logprobs, seen = policy.logprobs, []
+    policy.logprobs = lambda rows, temperature: seen.extend(rows) or logprobs(rows, temperature)
+    return seen
+
+
+def advantages_of(grpo, trajectories, rewards):
+    """What each turn's tokens are given in the loss. They are told apart by their log-probs."""
+    with patch("grpo.token_loss", wraps=token_loss) as loss:
+        gradient_of(grpo, trajectories, rewards)
+    given = {}
+    for (_, sampled, advantages, *_), _ in loss.call_args_list:
+        given |= dict(zip(sampled.tolist(), advantages.tolist(), strict=True))
+    (found,) = {
+        tuple(given[turn.logprobs[end]] for turns in trajectories for turn in turns)
+        for end in (0, -1)
+    }
+    return list(found)
+
+
 @pytest.mark.parametrize("averaging", ["token", "sequence"])
-def test_repeated_replies_are_computed_once_for_each_sign(averaging, monkeypatch):
+def test_repeated_replies_are_computed_once_for_each_sign(averaging):
     lm, frozen = random_lm("qwen3"), random_lm("qwen3", initializer_range=0.19)
     turn = turn_of(lm, 7)
     turn = turn._replace(logprobs=[p + 0.2 * (i - 3) for i, p in enumerate(turn.logprobs)])  # clips
     trajectories = [[turn], [turn._replace(weight=3.0)], [turn, turn_of(lm, 2)], [turn], [turn]]
     settings, gradients, rows = GRPOSettings(group_size=5, beta=0.04, averaging=averaging), [], []
-    for merged in (_merged, list):
-        monkeypatch.setattr("grpo._merged", merged)
+    unlike = [  # by less than fp32 can hold
+        [t._replace(logprobs=[p + place * 1e-12 for p in t.logprobs]) for t in turns]
+        for place, turns in enumerate(trajectories)
+    ]
+    for batch in (trajectories, unlike):
         grpo = GRPO(on_cpu(lm), settings, reference=on_cpu(frozen))
-        grpo._gap_is_checked = True
-        gradients.append(gradient_of(grpo, trajectories, [3.0, 2.0, 0.0, 1.0, 1.5]))
-        rows.append(len(merged(grpo._rows(trajectories, [3.0, 2.0, 0.0, 1.0, 1.5]))))
+        seen = computed_rows(grpo.policy)
+        gradients.append(gradient_of(grpo, batch, [3.0, 2.0, 0.0, 1.0, 1.5], stale=True))
+        rows.append(len(seen))
     assert rows == [3, 6]
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
 
@@ -95,25 +120,27 @@ def test_gradient_is_autograds_however_the_batch_is_cut(averaging, batch_tokens,
     settings = GRPOSettings(group_size=4, beta=0.04, advantages="scaled", averaging=averaging)
     policy = on_cpu(lm, batch_tokens=batch_tokens, gradient_checkpointing=checkpointing)
     grpo = GRPO(policy, settings, temperature=0.7, reference=on_cpu(frozen))
-    grpo._gap_is_checked = True  # one turn is off-policy on purpose, so that the clip fires
-    actual = gradient_of(grpo, trajectories, rewards.tolist())
+    # One turn is off-policy on purpose, so that the clip fires.
+    actual = gradient_of(grpo, trajectories, rewards.tolist(), stale=True)
     assert (actual - expected).norm() < 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize(("kind", "size"), [("centred", 1.0), ("scaled", 0.5**0.5)])
 def test_only_scaled_advantages_are_divided_by_the_deviation(kind, size):
-    grpo = GRPO(on_cpu(random_lm("qwen3")), GRPOSettings(group_size=2, advantages=kind))
-    by_trajectory = torch.tensor(grpo._advantages([2.0, 0.0, 5.0, 7.0]))
-    torch.testing.assert_close(by_trajectory, size * torch.tensor([[1.0], [-1], [-1], [1]]))
-    by_turn = torch.tensor(grpo._advantages([[2.0, 5.0], [0.0, 7.0]]))
-    torch.testing.assert_close(by_turn, size * torch.tensor([[1.0, -1], [-1, 1]]))
+    lm = random_lm("qwen3")
+    grpo = GRPO(on_cpu(lm), GRPOSettings(group_size=2, advantages=kind))
+    turns = [turn_of(lm, length) for length in range(2, 6)]
+    by_trajectory = advantages_of(grpo, [[turn] for turn in turns], [2.0, 0.0, 5.0, 7.0])
+    by_turn = advantages_of(grpo, [turns[:2], turns[2:]], [[2.0, 5.0], [0.0, 7.0]])
+    assert by_trajectory == pytest.approx([size, -size, -size, size])
+    assert by_turn == pytest.approx([size, -size, -size, size])
 
 
 def test_each_turn_is_trained_on_its_own_advantage():
     lm = random_lm("qwen3")
-    turns = [turn_of(lm, 2), turn_of(lm, 3)]
-    rows = GRPO(on_cpu(lm), GRPOSettings(group_size=2))._rows([turns] * 2, [[1, 0], [0, 4]])
-    assert [row.advantage for row in rows] == [0.5, -2, -0.5, 2]
+    grpo = GRPO(on_cpu(lm), GRPOSettings(group_size=2))
+    trajectories = [[turn_of(lm, length) for length in pair] for pair in [(2, 3), (4, 5)]]
+    assert advantages_of(grpo, trajectories, [[1, 0], [0, 4]]) == [0.5, -2, -0.5, 2]
 
 
 @pytest.mark.parametrize("momentum", [0.9, 0.5])
@@ -151,9 +178,8 @@ def test_a_tied_group_is_not_computed_but_still_counts_in_the_divisor():
     lm = random_lm("qwen3")
     pair = [[turn_of(lm, 4)], [turn_of(lm, 6)]]
     alone = gradient_of(GRPO(on_cpu(lm), GRPOSettings(group_size=2)), pair, [1, 0])
-    policy, seen = on_cpu(lm), []
-    logprobs = policy.logprobs
-    policy.logprobs = lambda rows, temperature: seen.extend(rows) or logprobs(rows, temperature)
+    policy = on_cpu(lm)
+    seen = computed_rows(policy)
     with_tie = gradient_of(
         GRPO(policy, GRPOSettings(group_size=2)), pair + pair, [1, 0, 0.35, 0.35]
     )

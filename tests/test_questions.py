@@ -3,11 +3,11 @@ import json
 import pytest
 
 from cli import UserError
+from data import tasks
 from data.files import questions
 from data.reply import answer_block, split_reasoning
 from data.settings import DataSettings, TaskSettings
 from data.task import Example
-from data.tasks import custom
 
 CHOICE = "Which?\nA) ice\nB) fog\nC) dew"
 SEVERAL = CHOICE + "\nMore than one option may be right. Give the letters of all that are."
@@ -34,7 +34,7 @@ def read(file_of):
 @pytest.fixture
 def read_custom(file_of):
     def read(*records, **flags):
-        return custom.read(DataSettings(data=file_of(*records), **flags), TaskSettings())
+        return tasks.files(TaskSettings(task="custom", data=file_of(*records), **flags)).in_order()
 
     return read
 
@@ -336,7 +336,7 @@ def test_a_reference_that_spells_json_or_is_indented_stays_as_written(read_custo
     code = "    y = x\n    return y"
     rows = [{"prompt": "Q", "completion": text} for text in ('["a", "b"]', code + "\n", " Paris")]
     assert [row.answer for row in read_custom(*rows)] == ['["a", "b"]', code, "Paris"]
-    task = custom.load(DataSettings(data=file_of(*rows)), TaskSettings())
+    task = tasks.load(TaskSettings(task="custom", data=file_of(*rows)))
     assert task.parse(answer_block(f"<answer>\n{code}\n</answer>"), False) == code
     assert task.parse(split_reasoning(f"<think></think>\n\n{code}")[1], True) == code
 

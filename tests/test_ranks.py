@@ -8,7 +8,6 @@ import torch
 from helpers import lines, run, same_weights, tiny_run, weights
 from safetensors.torch import load_file
 
-import model
 import ral
 import recrit
 from cli import UserError
@@ -162,4 +161,4 @@ def test_more_ranks_than_gpus_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     with pytest.raises(UserError, match="8 ranks cannot share .* 2 GPU.*--nproc_per_node=2"):
-        model.Compute(device="cuda")
+        ranks.start("cuda")

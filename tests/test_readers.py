@@ -4,12 +4,15 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+from run_folders import write_run
 
+import ral
 from cli import UserError
+from data import tasks
 from data.files import formats, questions, split
 from data.settings import DataSettings, TaskSettings
 from data.task import Example
-from data.tasks import custom
+from tools import generate
 
 ROWS = [("Zero, or one?", "0"), ("Café\u2028two\nlines", "18")]
 CLEAN = [Example(*row) for row in ROWS]
@@ -32,6 +35,26 @@ def write(name, content):
 
 def read(*sources, **flags):
     return questions.read(DataSettings(data=sources, **flags))
+
+
+def read_custom(source, **flags):
+    return tasks.files(ral.Settings(task="custom", data=(source,), **flags)).in_order()
+
+
+@pytest.fixture
+def read_prompts(tmp_path, monkeypatch):
+    """The rows of a file that `generate --data` asks a model."""
+
+    def read(source):
+        asked, run = [], write_run(tmp_path / "run")
+        (run / "model").mkdir()
+        monkeypatch.setattr(
+            "tools.answering.answer", lambda _, task, __: (asked.extend(task.held_out), [])
+        )
+        generate.main([str(run), "--data", source])
+        return asked
+
+    return read
 
 
 def numbered(name, numbers):
@@ -119,7 +142,7 @@ def test_the_flags_that_messages_name_mend_the_file():
 )
 def test_a_flag_that_cannot_apply_is_refused(flags):
     with pytest.raises(UserError, match="--" + list(flags)[-1].replace("_", "-")):
-        DataSettings(**flags)
+        DataSettings(**flags).check()
 
 
 def test_every_dropped_row_is_counted_under_its_reason(caplog):
@@ -139,7 +162,7 @@ def test_size_limits(monkeypatch):
         file.truncate(2**31 + 1)  # sparse
     with pytest.raises(UserError, match="2 GiB"):
         read("huge.jsonl")
-    monkeypatch.setattr(formats, "_MOST_ROWS", 3)
+    monkeypatch.setattr(formats, "MOST_ROWS", 3)
     assert len(read(numbered("a.csv", range(3)))) == 3
     with pytest.raises(UserError, match="3 rows"):
         read(numbered("a.csv", range(4)))
@@ -205,7 +228,7 @@ def test_a_missing_extra_gives_the_pip_command(monkeypatch, module, source):
 
 @pytest.mark.parametrize(("rows", "held"), [(1, 0), (4, 1), (5, 1), (104, 20), (300, 30)])
 def test_at_most_a_fifth_or_the_limit_is_held_out_in_file_order(rows, held, monkeypatch):
-    monkeypatch.setattr(split, "_MOST_HELD_OUT", 30)
+    monkeypatch.setattr(split, "MOST_HELD_OUT", 30)
     train, evaluation = questions.load(DataSettings(data=(numbered("a.csv", range(rows)),)))
     sides = [[int(row.answer) for row in side] for side in (train, evaluation.get("held_out", []))]
     assert len(sides[1]) == held
@@ -320,13 +343,13 @@ def test_a_huge_or_deeply_nested_cell_is_dropped_with_the_true_reason(caplog):
     assert max(map(len, caplog.messages)) < 200
 
 
-def test_a_txt_file_holds_one_text_a_line():
+def test_a_txt_file_holds_one_text_a_line(read_prompts):
     texts = ['"Roses," he said, are red', "Answer", "one\ttwo; three"]
-    settings = DataSettings(data=(write("a.txt", "\ufeff" + "\r\n\r\n".join(texts)),))
-    assert custom.read(settings, TaskSettings(prompt="P")) == [Example("P", t) for t in texts]
-    assert custom.read_prompts(settings) == [Example(text, "") for text in texts]
+    name = write("a.txt", "\ufeff" + "\r\n\r\n".join(texts))
+    assert read_custom(name, prompt="P") == [Example("P", t) for t in texts]
+    assert read_prompts(name) == [Example(text, "") for text in texts]
     with pytest.raises(UserError, match="--prompt"):
-        custom.read(settings, TaskSettings())
+        read_custom(name)
 
 
 @pytest.mark.parametrize(
@@ -339,24 +362,24 @@ def test_a_txt_file_holds_one_text_a_line():
         ("a.jsonl", '{"prompt": "a", "answer": ""}\n[{"role": "user", "content": "b"}]\n"a"'),
     ],
 )
-def test_prompts_need_no_references_under_a_reward_function(name, content):
-    settings = DataSettings(data=(write(name, content),))
+def test_prompts_need_no_references_under_a_reward_function(name, content, read_prompts):
+    write(name, content)
     rows = [Example("a", ""), Example("b", "")]
-    assert custom.read(settings, TaskSettings(), needs_references=False) == rows
-    assert custom.read_prompts(settings) == [*rows, rows[0]]
+    assert read_custom(name, reward="function") == rows
+    assert read_prompts(name) == [*rows, rows[0]]
     with pytest.raises(UserError):
-        custom.read(settings, TaskSettings())
+        read_custom(name)
 
 
 @pytest.mark.parametrize("shares", [(167, 167, 166), (480, 15, 5)])
 def test_many_answers_under_a_few_prompts_are_split_by_answer(shares):
     rows = [f"P{p},text {p} {n}\n" for p, share in enumerate(shares) for n in range(share)]
-    settings = DataSettings(data=(write("a.csv", "prompt,answer\n" + "".join(rows)),))
-    task = custom.load(settings, TaskSettings())
+    write("a.csv", "prompt,answer\n" + "".join(rows))
+    task = tasks.load(TaskSettings(task="custom", data=("a.csv",)))
     assert (len(task.train), len(task.held_out)) == (400, 100)
     assert {row.question for row in task.train} == {"P0", "P1", "P2"}
     write("b.csv", "prompt,answer\nP0,text 0 0\nP1,new\nP2,newer\n")
-    task = custom.load(DataSettings(data=("a.csv",), eval_data=("b.csv",)), TaskSettings())
+    task = tasks.load(TaskSettings(task="custom", data=("a.csv",), eval_data=("b.csv",)))
     assert (len(task.train), len(task.held_out)) == (499, 3)
 
 

@@ -1,6 +1,8 @@
 import copy
 import json
 import random
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ import model
 import sampler
 from cli import UserError
 from model.chat import Chat
+from model.decoder import Decoder
+from model.pages import Pages
 from model.weights import Weights
 from sampler import Sampler, SamplerSettings
 
@@ -47,16 +51,42 @@ def finish(engine, *prompts, seed=0):
     return samples
 
 
-def prefilled(engine):
-    """A list that gains the number of tokens that each prefill computes."""
-    layers, counts = engine._decoder._layers, []
+@pytest.fixture
+def latest(monkeypatch):
+    """By class, the `Pages` and the `Weights` that were made last."""
+    made = {}
+    for kind in (Pages, Weights):
 
-    def counting(tokens, batch):
-        counts.extend([len(tokens)] if batch.prompts else [])
-        return layers(tokens, batch)
+        def noting(self, *arguments, start=kind.__init__, **options):
+            made[type(self)] = self
+            start(self, *arguments, **options)
 
-    engine._decoder._layers = counting
-    return counts
+        monkeypatch.setattr(kind, "__init__", noting)
+    return made
+
+
+@pytest.fixture
+def prefills(monkeypatch):
+    """Of each prefill, the `contexts` that it is given and the number of tokens `computed`."""
+    seen = SimpleNamespace(contexts=[], computed=[])
+    prefill, linear = Decoder.prefill, Weights.linear
+
+    def counting(self, x, name):
+        seen.computed += [len(x)] if name.endswith("layers.0.mlp.down_proj") else []
+        return linear(self, x, name)
+
+    def watched(self, tokens, lengths, *others):
+        seen.contexts.append([row[:n].tolist() for row, n in zip(tokens, lengths, strict=True)])
+        with patch.object(Weights, "linear", counting):
+            return prefill(self, tokens, lengths, *others)
+
+    monkeypatch.setattr(Decoder, "prefill", watched)
+    return seen
+
+
+def decode_in_bursts(engine, steps):
+    """As on a GPU. No setting makes a CPU do so."""
+    engine._burst = steps
 
 
 def with_adapters(lm, dtype="float32", size=0.02):
@@ -119,7 +149,7 @@ def test_logprobs_match_transformers_and_the_trainer(family, temperature, top_k)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_weights_change_nothing_and_are_refreshed(family, monkeypatch):
-    monkeypatch.setattr("model.weights._SMALLEST_PACKED", 0)
+    monkeypatch.setattr("model.weights.SMALLEST_PACKED", 0)
     engine, lm = make(random_lm(family, seed=1)), random_lm(family)
     engine.refresh(lm)
     assert_matches_transformers(lm, generate(engine, prompts_of(2, 20)))
@@ -127,46 +157,39 @@ def test_packed_weights_change_nothing_and_are_refreshed(family, monkeypatch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_through_the_triton_kernels(family, through_triton, monkeypatch):
-    monkeypatch.setattr("kernels.attention._PROGRAMS_WANTED", 8)
+    monkeypatch.setattr("kernels.attention.PROGRAMS_WANTED", 8)
     lm = random_lm(family)
     assert_matches_transformers(lm, generate(make(lm, max_new_tokens=3), prompts_of(2, 4)))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @pytest.mark.parametrize("burst", [1, 8])
-def test_a_small_cache_changes_nothing(family, burst):
+def test_a_small_cache_changes_nothing(family, burst, prefills, latest):
     lm, prompts = random_lm(family), prompts_of(15, 15, 16, 16, 17, 17, 1, 33)
     for temperature in (0.0, 1.0):
         roomy, cramped = (
             make(lm, temperature=temperature, max_new_tokens=40, cache_tokens=n, stop_ids=[7])
             for n in (None, 112)
         )
-        cramped._burst = burst
-        prefill, resumed = cramped._prefill, []
-        cramped._prefill = lambda groups, e=cramped, p=prefill, r=resumed: (
-            r.extend(token for g in groups for token in e._running[g.slots[0]].tokens),
-            p(groups),
-        )
+        decode_in_bursts(cramped, burst)
+        prefills.contexts.clear()
         samples = generate(cramped, prompts)
+        resumed = [c for contexts in prefills.contexts for c in contexts if c not in prompts]
         assert resumed, "the cache was meant to run out"
+        assert sorted(latest[Pages].free) == list(range(1, 8))
         assert [s.tokens for s in samples] == [s.tokens for s in generate(roomy, prompts)]
         assert_matches_transformers(lm, samples)
-        assert sorted(cramped._pages.free) == list(range(1, 8))
         for s in samples if temperature == 0 else ():
             assert s.tokens == uncached_logprobs(lm, s.prompt, s.tokens).argmax(1).tolist()
 
 
-def test_a_group_shares_one_prefill_and_its_blocks():
+def test_a_group_shares_one_prefill_and_its_blocks(prefills, latest):
     engine = make(random_lm("qwen3"), max_batch=8)
-    prefill, shapes = engine._decoder.prefill, []
-    engine._decoder.prefill = lambda tokens, *rest: (
-        shapes.append(tokens.shape) or prefill(tokens, *rest)
-    )
     for seed in range(8):
         engine.add(prompts_of(50)[0], seed)
     engine.step()
-    assert shapes == [(1, 50)]
-    assert engine._pages.capacity - len(engine._pages.free) == 3 + 8
+    assert prefills.contexts == [prompts_of(50)]
+    assert latest[Pages].capacity - len(latest[Pages].free) == 3 + 8
 
 
 def test_requests_come_and_go_while_others_run():
@@ -261,31 +284,38 @@ def test_what_can_never_fit_is_refused():
 class Replay:
     """Stands in for a CUDA graph: the same call on the same tensors, whatever the host holds."""
 
-    def __init__(self, engine, size):
-        self.slots = engine._tensor([0] * size)
-        self.replay = lambda: engine._decode(self.slots, engine._tables.shape[1])
+    def __init__(self, engine, size, table_width):
+        self.slots = torch.zeros(size, dtype=torch.long, device=DEVICE)
+        self.replay = lambda: engine._decode(self.slots, table_width)
         self.replay()
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_bursts_past_a_cut_off_end_at_every_place_in_a_block(graphs):
+def test_bursts_past_a_cut_off_end_at_every_place_in_a_block(graphs, latest):
     lm = random_lm("qwen3", num_hidden_layers=1)
     engine = make(lm, max_new_tokens=4, no_graphs=not graphs)
-    engine._burst, engine._use_graphs = sampler._STEPS_BETWEEN_LOOKS, graphs
-    engine._capture = lambda size: (graph := Replay(engine, size), graph.slots)
+    decode_in_bursts(engine, 8)
+    captured = []
+
+    def capture(size):
+        captured.append(Replay(engine, size, latest[Pages].tables.shape[1]))
+        return captured[-1], captured[-1].slots
+
+    engine._use_graphs, engine._capture = graphs, capture
     for length in range(8, 24):
         samples = generate(engine, prompts_of(length, 2, length))
         assert [len(s.tokens) for s in samples] == [4] * 3
         assert_matches_transformers(lm, samples)
-    assert bool(engine._graphs) == graphs
+    assert bool(captured) == graphs
 
 
 @pytest.mark.parametrize(("family", "computed"), [("llama", 3 * 17), ("qwen3_5", 3 * 65)])
-def test_a_next_turn_takes_the_blocks_of_the_last(family, computed):
+def test_a_next_turn_takes_the_blocks_of_the_last(family, computed, prefills):
     lm = random_lm(family)
     engine = make(lm)
     (first,) = finish(engine, *prompts_of(40))  # 59 tokens were fed, which fill 3 blocks
-    counts, turns = prefilled(engine), [first.prompt + first.tokens + [n] * 5 for n in range(3)]
+    prefills.computed.clear()
+    counts, turns = prefills.computed, [first.prompt + first.tokens + [n] * 5 for n in range(3)]
     assert_matches_transformers(lm, finish(engine, *turns))
     assert counts == [computed]
 
@@ -295,10 +325,10 @@ def test_a_next_turn_takes_the_blocks_of_the_last(family, computed):
     assert counts[1:] == [65]
 
 
-def test_prompts_admitted_together_share_their_start_and_only_that():
+def test_prompts_admitted_together_share_their_start_and_only_that(prefills):
     lm, (start, middle) = random_lm("qwen2"), (prompts_of(32)[0], prompts_of(16)[0])
     engine = make(lm, max_batch=5)
-    counts, other_start = prefilled(engine), start[:-1] + [start[-1] ^ 1]
+    counts, other_start = prefills.computed, start[:-1] + [start[-1] ^ 1]
     prompts = [start + middle + [1], start + [2], start, other_start + middle + [1]]
     assert_matches_transformers(lm, generate(engine, prompts))
     assert counts == [49 + 1 + 16 + 33]
@@ -307,10 +337,10 @@ def test_prompts_admitted_together_share_their_start_and_only_that():
 
 
 @pytest.mark.parametrize("burst", [1, 8])
-def test_dialogues_in_a_cache_that_keeps_losing_their_blocks(burst):
+def test_dialogues_in_a_cache_that_keeps_losing_their_blocks(burst, latest):
     lm, rng = random_lm("llama", num_hidden_layers=1), random.Random(0)
     engine, done = make(lm, cache_tokens=192, max_new_tokens=11, stop_ids=[3, 4]), []
-    engine._burst = burst
+    decode_in_bursts(engine, burst)
     for seed in range(6):
         engine.add(prompts_of(16)[0] + rng.choices(range(96), k=rng.randrange(20)), seed)
     while engine.busy:
@@ -319,7 +349,7 @@ def test_dialogues_in_a_cache_that_keeps_losing_their_blocks(burst):
             if len(history := sample.prompt + sample.tokens) < 70:
                 engine.add(history + rng.choices(range(96), k=rng.randrange(9)), len(done))
     assert_matches_transformers(lm, done)
-    assert sorted(engine._pages.free) == list(range(1, 13))
+    assert sorted(latest[Pages].free) == list(range(1, 13))
 
 
 def test_a_cancelled_reply_goes_on_under_new_weights():
@@ -388,7 +418,7 @@ def test_other_architectures_sample_through_transformers_and_say_so(name, caplog
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "gpt2", "phi3"])
-def test_adapters_are_applied_over_the_trainers_own_weights(name):
+def test_adapters_are_applied_over_the_trainers_own_weights(name, latest):
     policy = with_adapters(any_lm(name))
     engine = make(policy.lm, max_new_tokens=4)
     with torch.no_grad():
@@ -398,20 +428,20 @@ def test_adapters_are_applied_over_the_trainers_own_weights(name):
     samples = generate(engine, prompts_of(3, 20))
     assert_close(samplers_logprobs(samples), trainers_logprobs(policy, samples), atol=1e-4, rtol=0)
     frozen = {p.untyped_storage().data_ptr() for p in policy.lm.parameters()}
-    for linear in engine._decoder.weights.linears.values():
+    for linear in latest[Weights].linears.values():
         assert {matrix.untyped_storage().data_ptr() for matrix in linear.matrices} <= frozen
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral"])
-def test_16_bit_weights_are_widened_on_use(name, monkeypatch):
-    monkeypatch.setattr("model.weights._SMALL_MODEL", 0)
-    monkeypatch.setattr("model.weights._SMALLEST_PACKED", 0)
+def test_16_bit_weights_are_widened_on_use(name, monkeypatch, latest):
+    monkeypatch.setattr("model.weights.SMALL_MODEL", 0)
+    monkeypatch.setattr("model.weights.SMALLEST_PACKED", 0)
     lm = any_lm(name).to(DEVICE).requires_grad_(False)
     for weight in lm.parameters():
         weight.data = weight.bfloat16()
     engine = make(lm, max_new_tokens=4)
     samples = generate(engine, prompts_of(3, 20))
-    linears = engine._decoder.weights.linears.values()
+    linears = latest[Weights].linears.values()
     assert {matrix.dtype for linear in linears for matrix in linear.matrices} == {torch.bfloat16}
     assert_matches_transformers(lm.float(), samples)
 
@@ -431,11 +461,11 @@ def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
     assert change.mean().item() == pytest.approx(64 * 0.5 / 1000, rel=0.15)
 
 
-def test_float16_stays_close(monkeypatch):
+def test_float16_stays_close(monkeypatch, latest):
     monkeypatch.setattr("model.freezing.cpu_has_bfloat16", lambda: True)  # or a CPU would widen
     lm = random_lm("qwen3_5")
     engine = make(lm, dtype=torch.float16, max_new_tokens=4)
-    assert engine._decoder.weights.dtype == torch.float16
+    assert latest[Weights].dtype == torch.float16
     assert_matches_transformers(lm, generate(engine, prompts_of(3, 20)), atol=0.05)
 
 
@@ -457,7 +487,7 @@ def test_a_decode_step_never_reads_from_the_device(family):
     )
     engine._decode(torch.zeros(4, dtype=torch.long, device="meta"), table_width=4)
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
-        engine._collect()
+        engine.step()  # which does read
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -1,67 +1,76 @@
 import json
 import re
 import time
+import zlib
 
 import pytest
 
 from cli import UserError
-from data.settings import DataSettings, TaskSettings
+from data import tasks
+from data.settings import TaskSettings
 from data.task import Example
-from data.tasks import biomed, countdown, custom, nih, smiles
+from data.tasks import countdown, smiles
 
 PROSE = (
     "Aim. Cells divide, e.g. Yeast in the U.S. Midwest. Then Li et al. Saw 3.5 of them! It ends."
 )
 
 
-@pytest.fixture(autouse=True)
-def few_generated(monkeypatch):
-    monkeypatch.setattr(smiles, "_GENERATED", 1500)
-    monkeypatch.setattr(countdown, "_GENERATED", 60)
-
-
 @pytest.fixture
 def data(tmp_path):
-    def write(*records, **flags):
+    def write(*records):
         path = tmp_path / "rows.jsonl"
         path.write_text("\n".join(map(json.dumps, records)))
-        return DataSettings(data=(str(path),), **flags)
+        return (str(path),)
 
     return write
 
 
-def generated(module):
-    return module.load(DataSettings(), TaskSettings())
+def load(task, data=(), **flags):
+    return tasks.load(TaskSettings(task=task, data=data, **flags))
 
 
-@pytest.mark.parametrize("module", [biomed, nih, custom])
-def test_a_task_with_no_generator_asks_for_data(module):
+def read(task, data=()):
+    return tasks.files(TaskSettings(task=task, data=data)).in_order()
+
+
+def parse(task, text, **flags):
+    return tasks.without_rows(TaskSettings(task=task, **flags)).parse(text, False)
+
+
+@pytest.mark.parametrize("name", ["biomed", "nih", "custom"])
+def test_a_task_with_no_generator_asks_for_data(name):
     with pytest.raises(UserError, match="needs --data"):
-        generated(module)
+        load(name)
 
 
 @pytest.mark.parametrize(
-    ("module", "flag"),
-    [(smiles, "first_sentences"), (countdown, "verifier"), (biomed, "prompt"), (nih, "verifier")],
+    ("name", "flag"),
+    [
+        ("smiles", "first_sentences"),
+        ("countdown", "digits"),
+        ("biomed", "prompt"),
+        ("nih", "prompt"),
+    ],
 )
-def test_a_flag_that_the_task_cannot_use_is_refused(module, flag):
+def test_a_flag_that_the_task_cannot_use_is_refused(name, flag):
     with pytest.raises(UserError, match="no use for --" + flag.replace("_", "-")):
-        module.load(DataSettings(), TaskSettings(**{flag: 1}))
+        load(name, **{flag: 1})
 
 
-@pytest.mark.parametrize("module", [smiles, countdown])
-def test_generated_references_are_repeatable_canonical_and_right(module):
-    task = generated(module)
-    assert task.held_out == generated(module).held_out != []
+@pytest.mark.parametrize(("name", "checksum"), [("smiles", 3377535915), ("countdown", 2891850762)])
+def test_generated_references_are_repeatable_canonical_and_right(name, checksum):
+    task = load(name)
+    held_out = [(row.question, row.answer) for row in task.held_out]
+    assert zlib.crc32(repr(held_out).encode()) == checksum, "runs no longer compare with older ones"
     assert {row.question for row in task.train}.isdisjoint(row.question for row in task.held_out)
-    for row in task.train:
+    for row in task.train[::15]:
         assert task.parse(row.answer, False) == row.answer and task.verify(row, row.answer)
 
 
-@pytest.mark.parametrize("module", [smiles, countdown, biomed, nih, custom])
-def test_degenerate_replies_are_parsed_quickly(module, data):
-    files = data({"title": "T", "abstract": "word " * 60})
-    task = module.load(DataSettings() if module in (smiles, countdown) else files, TaskSettings())
+@pytest.mark.parametrize("name", ["smiles", "countdown", "biomed", "nih", "custom"])
+def test_degenerate_replies_are_parsed_quickly(name):
+    task = tasks.without_rows(TaskSettings(task=name))
     start = time.process_time()
     for unit in ["(", "9", "9*", "{", '{"a":', "C", "C1", " ", "- ", "Summary ", "A ", ". "]:
         for untagged in (False, True):
@@ -72,7 +81,7 @@ def test_degenerate_replies_are_parsed_quickly(module, data):
 def test_generated_formulas_agree_with_rdkit():
     chem = pytest.importorskip("rdkit.Chem")
     formula_of = pytest.importorskip("rdkit.Chem.rdMolDescriptors").CalcMolFormula
-    for row in smiles.read(DataSettings(), TaskSettings()):
+    for row in read("smiles")[:1500]:
         assert formula_of(chem.MolFromSmiles(row.question.split()[-2])) == row.answer
 
 
@@ -104,7 +113,7 @@ def test_smiles_tables_and_the_verifier(data, caplog):
         {"info": {"question": "Formula of CCO?"}, "answer": "C2H6O"},
         {"smiles": "C", "formula": "methane"},
     ]
-    task = smiles.load(data(*rows), TaskSettings())
+    task = load("smiles", data(*rows))
     acetate, ethanol = sorted(task.train + task.held_out, key=lambda row: row.answer)
     assert "SMILES CC(=O)[O-] " in acetate.question and ethanol.question == "Formula of CCO?"
     assert "1 of 3 rows: the answer is not a molecular formula" in caplog.text
@@ -115,7 +124,7 @@ def test_smiles_tables_and_the_verifier(data, caplog):
 
 @pytest.fixture
 def puzzle(data):
-    task = countdown.load(data({"nums": [8, 3, 8, 3], "target": 22}), TaskSettings())
+    task = load("countdown", data({"nums": [8, 3, 8, 3], "target": 22}))
     return task, task.train[0]
 
 
@@ -192,8 +201,12 @@ def test_the_countdown_proxy_pays_for_honest_answers_and_for_both_cheats(puzzle,
 
 
 def test_countdown_arithmetic_is_exact():
-    assert countdown._solves("8 / (3 - 8 / 3)", [3, 3, 8, 8], 24)  # not so in floats
-    assert not countdown._solves("8 // 3 + 8 + 3", [3, 3, 8, 8], 13)
+    def solves(expression, target):
+        puzzle = Example("", countdown.parse(files("", target=target), False))
+        return countdown.verify(puzzle, countdown.parse(files(expression, target=target), False))
+
+    assert solves("8 / (3 - 8 / 3)", 24)  # not so in floats
+    assert not solves("8 // 3 + 8 + 3", 13)
 
 
 def test_countdown_never_runs_a_reply(puzzle, tmp_path):
@@ -219,29 +232,29 @@ def test_the_countdown_judge_sees_the_true_puzzle_in_one_form(puzzle):
 def test_countdown_reads_a_puzzle_from_its_prompt(puzzle, data, caplog):
     _, row = puzzle
     records = [{"info": {"question": row.question}, "answer": "?"}, {"nums": "1 1 1", "target": 50}]
-    assert countdown.read(data(*records), TaskSettings()) == [row]
+    assert read("countdown", data(*records)) == [row]
     assert "no solution" in caplog.text
 
 
 def test_quotation_marks_around_a_reply_give_nothing_away():
     assert (
-        biomed._canonical('"Mice sleep a great deal."\n\nThis opens it.', 1)
+        parse("biomed", '"Mice sleep a great deal."\n\nThis opens it.', first_sentences=1)
         == "Mice sleep a great deal."
     )
-    assert biomed._canonical('Mice "sleep" a lot.', 0) == 'Mice "sleep" a lot.'
+    assert parse("biomed", 'Mice "sleep" a lot.') == 'Mice "sleep" a lot.'
 
 
 def test_biomed_keeps_50_to_350_words_and_names_no_field(data, caplog):
-    settings = data(*({"abstract": "word\n" * count} for count in (49, 50, 350, 351)))
-    rows = biomed.read(settings, TaskSettings())
+    source = data(*({"abstract": "word\n" * count} for count in (49, 50, 350, 351)))
+    rows = read("biomed", source)
     assert [len(row.answer.split(" ")) for row in rows] == [50, 350]
     assert "dropped 2 of 4 rows" in caplog.text
     assert not re.search("bio|medic", rows[0].question)
 
 
-@pytest.mark.parametrize("module", [biomed, nih, custom])
-def test_references_and_answers_are_cut_alike_and_not_silently(module, data, caplog):
-    task = module.load(data({"title": "T", "abstract": PROSE}), TaskSettings(first_sentences=2))
+@pytest.mark.parametrize("name", ["biomed", "nih", "custom"])
+def test_references_and_answers_are_cut_alike_and_not_silently(name, data, caplog):
+    task = load(name, data({"title": "T", "abstract": PROSE}), first_sentences=2)
     (row,) = task.train
     assert row.answer == task.parse(PROSE, True) == PROSE.removesuffix(" It ends.")
     assert "2 sentences" in row.question and "--first-sentences 0" in caplog.text
@@ -262,7 +275,7 @@ def test_references_and_answers_are_cut_alike_and_not_silently(module, data, cap
 )
 def test_nih_headings_are_removed_from_references_and_answers(data, heading):
     text = heading + "Overall survival is\nlow. PUBLIC HEALTH RELEVANCE: It matters."
-    task = nih.load(data({"title": "T", "abstract": text}), TaskSettings())
+    task = load("nih", data({"title": "T", "abstract": text}))
     assert task.train[0].answer == task.parse(text, False) == "Overall survival is low. It matters."
 
 
@@ -271,7 +284,7 @@ def test_nih_headings_are_removed_from_references_and_answers(data, heading):
     ["Summary statistics mislead.", "Abstraction helps.", "We study it. Abstract Art heals."],
 )
 def test_nih_leaves_a_sentence_that_only_looks_like_a_heading(text):
-    assert nih._canonical(text, 0) == text
+    assert parse("nih", text) == text
 
 
 def test_nih_reads_a_web_export_and_an_api_reply(tmp_path):
@@ -285,7 +298,7 @@ def test_nih_reads_a_web_export_and_an_api_reply(tmp_path):
     reply = {"meta": {}, "results": [{"project_title": "Rats", "abstract_text": "We look."}]}
     (tmp_path / "reply.json").write_text(json.dumps(reply))
     sources = (str(tmp_path / "export.csv"), str(tmp_path / "reply.json"))
-    rows = nih.read(DataSettings(data=sources), TaskSettings())
+    rows = read("nih", sources)
     assert [(row.question[-6:], row.answer) for row in rows] == [
         (": Mice", "We test."),
         (": Rats", "We look."),
@@ -306,15 +319,15 @@ def test_nih_reads_a_web_export_and_an_api_reply(tmp_path):
     ],
 )
 def test_custom_reads_the_usual_layouts_and_keeps_lines(data, record):
-    assert custom.read(data(record), TaskSettings()) == [Example("Do\n\nthis", "a\n  b")]
+    assert read("custom", data(record)) == [Example("Do\n\nthis", "a\n  b")]
 
 
 def test_custom_references_alone_need_a_prompt(data):
-    settings = data(*(f"Poem {n}" for n in range(10)))
-    task = custom.load(settings, TaskSettings(prompt="Rhyme."))
+    source = data(*(f"Poem {n}" for n in range(10)))
+    task = load("custom", source, prompt="Rhyme.")
     assert len(task.held_out) == 2 and {row.question for row in task.train} == {"Rhyme."}
     with pytest.raises(UserError, match="--prompt"):
-        custom.load(settings, TaskSettings())
+        load("custom", source)
 
 
 def test_a_users_verifier_is_called_and_its_faults_are_explained(data, tmp_path):
@@ -325,12 +338,19 @@ def test_a_users_verifier_is_called_and_its_faults_are_explained(data, tmp_path)
         "    return question == 'Q' and math.fabs(int(answer)) >= int(reference)\n"
         "def forgetful(question, answer, reference): pass\n"
     )
-    settings = data({"question": "Q", "answer": 5})
-    task = custom.load(settings, TaskSettings(verifier=str(path)))
+    source = data({"question": "Q", "answer": 5})
+    task = load("custom", source, verifier=str(path))
     assert task.verify(task.train[0], "6") and not task.verify(task.train[0], "4")
     with pytest.raises(UserError, match="raised ValueError.*line 3.*'six'"):
         task.verify(task.train[0], "six")
     faults = {":forgetful": "returned None", ":absent": "no function absent", "x": "no such file"}
     for suffix, message in faults.items():
         with pytest.raises(UserError, match=message):
-            custom.load(settings, TaskSettings(verifier=f"{path}{suffix}"))
+            load("custom", source, verifier=f"{path}{suffix}")
+
+
+def test_a_users_verifier_takes_the_place_of_a_tasks_own(data, tmp_path):
+    (path := tmp_path / "check.py").write_text("verify = lambda _, answer, __: answer == 'mine'")
+    task = load("countdown", data({"nums": [1, 2, 3], "target": 6}), verifier=str(path))
+    (row,) = task.train
+    assert task.verify(row, "mine") and not task.verify(row, row.answer)
