@@ -7,13 +7,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch.distributed as dist
 from run_folders import quick
 
 import recrit
 from cli import UserError
 from grpo import GRPO
 from model import ranks
-from run import checkpoint, folder, plot, stopping
+from run import checkpoint, folder, plot
 from run.run import Run
 from sampler import Sampler
 
@@ -48,7 +49,8 @@ def main(root):
         run_failing(root / "both in an update", GRPO, "update", KeyError)
 
     # The second rank is still busy when the first gives up waiting for it.
-    stopping._PATIENCE = timedelta(seconds=0.2)
+    wait = dist.monitored_barrier
+    dist.monitored_barrier = lambda group, _: wait(group, timedelta(seconds=0.2))
     late = lambda: time.sleep(1.5) or SystemExit()  # noqa: E731
     with pytest.raises(SystemExit if is_second else KeyError):
         run_failing(root / "one alone", GRPO, "update", late if is_second else KeyError)

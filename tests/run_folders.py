@@ -1,7 +1,12 @@
 """Run folders: written by hand for the tools that read them, or by the quickest real runs."""
 
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
 
 FORMAT_1 = Path(__file__).parent / "released" / "format-1"
 TINY = str(FORMAT_1 / "tiny")  # it has learnt the format of a reply
@@ -16,6 +21,31 @@ def quick(script, out, *extra):
     flags = "--preset toy --device cpu --steps 2 --prompts 2 --group-size 4 --eval-size 2"
     flags += f" --eval-every 2 --max-new-tokens 24 --lr 1e-3 {OWN_FLAGS[script]}"
     return [*flags.split(), "--model", TINY, "--out", str(out), *map(str, extra)]
+
+
+def dry_run(script, capsys, *flags):
+    """What it prints."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as end:
+        script.main(["--dry-run", *map(str, flags)])
+    assert end.value.code == 0
+    return capsys.readouterr().out
+
+
+def saved_settings(out):
+    return json.loads((out / "config.json").read_text())["settings"]
+
+
+def without_the_hub(monkeypatch, tmp_path):
+    """No network, and nothing downloaded before."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+
+def hurry_clock(monkeypatch, module, seconds):
+    """For this module alone, so many seconds pass between two looks at the clock."""
+    clock = SimpleNamespace(monotonic=itertools.count(step=seconds).__next__)
+    monkeypatch.setattr(f"{module}.time", clock)
 
 
 def contents(folder):

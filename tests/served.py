@@ -5,6 +5,8 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
@@ -30,7 +32,9 @@ class Server(ThreadingHTTPServer):
 @contextlib.contextmanager
 def serving(script):
     """`script(*the chat's texts)` gives the content, or (the content, the finish reason)."""
-    with Server(("127.0.0.1", 0), Handler) as server:
+    pytest.importorskip("openai")
+    with pytest.MonkeyPatch.context() as patch, Server(("127.0.0.1", 0), Handler) as server:
+        patch.setenv("no_proxy", "127.0.0.1")
         server.script, server.requests = script, []
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.002,)).start()

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from helpers import same_weights, weights
-from run_folders import FORMAT_1, contents, quick  # noqa: F401
+from run_folders import FORMAT_1, contents, quick
 from safetensors.torch import load_file
 
 import recrit

@@ -11,21 +11,26 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import lines
-from run_folders import TINY, contents
+from run_folders import TINY, contents, dry_run, quick
 
 import cli
 import ral
+import recrit
 from cli import UserError
-from data.task import Example
-from run import config, disk, folder, logs, start
+from data.task import Example, Task
+from run import config, folder, logs, presets, resuming, start
+from run.planning import memory
+from run.run import Run
+from tools import answering
 
 ROWS = [Example(f"question {number}", "answer") for number in range(900)]
+TASK = Task(ROWS, ROWS)
 
 
 def begin(*flags):
     flags = ["--device", "cpu", *map(str, flags)]
     new = [] if "--resume" in flags else ["--preset", "toy", "--model", TINY, "--steps", "4"]
-    return start.start("ral", [*new, *flags], None, ral._Flags)[1]
+    return Run(start.parse(ral.Settings, [*new, *flags], None))
 
 
 def save_as(text):
@@ -36,11 +41,15 @@ def save_as(text):
     return save
 
 
+def exports(text):
+    return SimpleNamespace(export=lambda path, chat, name: save_as(text)(path))
+
+
 def train(run, each_step=lambda run: None):
     """A checkpoint takes 4,000 bytes."""
     weight = torch.zeros(1000)
-    with run.open(ROWS, ROWS, {"weight": weight}):
-        for step in run.remaining_steps():
+    with run.open(TASK, {"": SimpleNamespace(tensors=lambda: {"weight": weight})}):
+        for step in run.steps():
             with run.timed("update"):
                 weight += 1
             run.log_step({"reward": step / 10, "undefined": float("nan")})
@@ -70,19 +79,12 @@ def test_a_resumed_run_takes_nothing_from_a_preset(tmp_path, monkeypatch):
     del saved["settings"]["top_p"]  # as if the flag were newer than the run
     saved["settings"]["cache_tokens"] = None
     (tmp_path / "config.json").write_text(json.dumps(saved))
-    presets = ral.tasks.RAL_TASKS["multiply"].PRESETS
-    monkeypatch.setitem(presets, "toy", presets["toy"] | {"top_p": 0.5, "cache_tokens": 999})
+    column, newer = presets.column, {"top_p": 0.5, "cache_tokens": 999}
+    monkeypatch.setattr(presets, "column", lambda *where: column(*where) | newer)
     for flags, expected in [("--resume", (1.0, None)), ("--out", (0.5, 999))]:
         out = tmp_path if flags == "--resume" else tmp_path / "new"
-        given = [flags, str(out), "--preset", "toy"]
-        sampling = start.start("ral", given, None, ral._Flags)[0].sampling
-        assert (sampling.top_p, sampling.cache_tokens) == expected
-
-
-def test_settled_values_are_saved(tmp_path):
-    run = begin("--out", tmp_path)
-    run.settle(steps=1, max_new_tokens=57)
-    assert train(run)[0] == 1 and begin("--resume", tmp_path).plan.max_new_tokens == 57
+        settings = begin(flags, out, "--preset", "toy").settings
+        assert (settings.top_p, settings.cache_tokens) == expected
 
 
 def test_think_undoes_no_think(tmp_path):
@@ -102,7 +104,7 @@ def test_every_path_holds_from_elsewhere_and_after_the_project_moves(tmp_path, m
             "verifier": f"{at}f.py",
             "reward_fn": f"{at}f.py:score",
             "judge_prompt": f"{at}a.csv",
-            "critiques": f"{at}a.csv",
+            "task": f"{at}f.py",
             "prompt": "a.csv",
         }
 
@@ -110,17 +112,24 @@ def test_every_path_holds_from_elsewhere_and_after_the_project_moves(tmp_path, m
         (tmp_path / "project" / name).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "project")
     Path("a.csv").touch(), Path("f.py").touch()
-    config.write(Path("runs/new"), "ral", values(), "", {})
+    config.write(Path("runs/new"), ral.Settings(**values()), "", {})
+    Path("runs/recrit").mkdir()
+    config.write(Path("runs/recrit"), recrit.Settings(critiques="a.csv"), "", {})
     format_1 = {"format_version": 1, "script": "ral", "settings": values()}
     Path("runs/old/config.json").write_text(json.dumps(format_1))
     monkeypatch.chdir(tmp_path)
     for project in ("project", "moved"):
         Path("project").rename(project)
+        critiques = config.settings(Path(project, "runs/recrit"))["critiques"]
+        assert critiques == str(tmp_path / project / "a.csv")
         for run in (f"{project}/runs/new", f"{project}/runs/old"):
-            assert config.settings(Path(run)) == values(f"{tmp_path / project}{os.sep}")
-            assert config.given("ral", {"resume": run, "model": f"./{project}/base/"}, {})
+            assert (
+                config.settings(Path(run)).items()
+                >= values(f"{tmp_path / project}{os.sep}").items()
+            )
+            assert resuming.settings(ral.Settings, {"resume": run, "model": f"./{project}/base/"})
             with pytest.raises(UserError, match="ran with --model"):
-                config.given("ral", {"resume": run, "model": f"{project}/runs"}, {})
+                resuming.settings(ral.Settings, {"resume": run, "model": f"{project}/runs"})
 
 
 @pytest.mark.parametrize(
@@ -132,9 +141,12 @@ def test_every_path_holds_from_elsewhere_and_after_the_project_moves(tmp_path, m
         ("--eval-data a.csv --eval-size 7", 7),
     ],
 )
-def test_no_row_is_left_out_of_an_evaluation_in_silence(tmp_path, capsys, flags, rows):
-    assert len(begin("--out", tmp_path, *flags.split()).eval_rows(ROWS, [], "a")) == rows
-    assert ("on 7 of the 900 rows (a)" in capsys.readouterr().out) == (rows == 7)
+def test_no_row_is_left_out_of_an_evaluation_in_silence(tmp_path, monkeypatch, capsys, flags, rows):
+    monkeypatch.chdir(tmp_path)
+    Path("a.csv").write_text("question,answer\n" + "".join(f"{n} + 0?,{n}\n" for n in range(900)))
+    said = dry_run(recrit, capsys, "--preset", "toy", "--model", TINY, *flags.split())
+    assert f"and {rows} held out" in said
+    assert ("on 7 of the 900 rows (a)" in said) == (rows == 7)
 
 
 # Resuming.
@@ -154,7 +166,7 @@ def test_a_run_with_no_checkpoint_starts_again_unless_it_had_one(tmp_path):
 
 def test_a_finished_evaluation_is_not_resumed(tmp_path):
     run = begin("--out", tmp_path, "--eval-only")
-    with run.open([], ROWS, {}):
+    with run.open(Task([], ROWS)):
         run.log_evaluation({"eval/accuracy": 1.0})
     with pytest.raises(UserError, match="finished evaluation"):
         begin("--resume", tmp_path)
@@ -163,32 +175,15 @@ def test_a_finished_evaluation_is_not_resumed(tmp_path):
 def test_an_evaluation_that_was_finished_after_a_resume_is_kept(tmp_path):
     train(begin("--out", tmp_path))
     run = begin("--resume", tmp_path)
-    with run.open(ROWS, ROWS, {}):
+    with run.open(TASK):
         run.log_evaluation({"eval/loss": 1.0})
     train(begin("--resume", tmp_path, "--steps", 5))
     assert [row["step"] for row in lines(tmp_path)] == [1, 2, 3, 4, 4, 5]
 
 
-def test_a_step_that_is_redone_on_other_rows_learns_from_them(tmp_path):
-    weight, seen = torch.zeros(1), []
-
-    def learn(rows):
-        seen.append(rows)
-        return weight.add_(1).tolist()
-
-    for flags, rows in [("--out", "a"), ("--resume", "a"), ("--resume", "b")]:
-        run = begin(flags, tmp_path)
-        with pytest.raises(KeyError), run.open(ROWS, ROWS, {"weight": weight}):
-            for step in run.remaining_steps():
-                if step == 2:
-                    raise KeyError(run.once(learn, rows))
-                run.log_step({})
-    assert seen == ["a", "b"] and weight == 2
-
-
 def test_of_two_runs_started_together_one_gets_the_folder(tmp_path):
     first, second = begin("--out", tmp_path), begin("--out", tmp_path)
-    with first.open(ROWS, ROWS, {}), pytest.raises(UserError, match="still going"):
+    with first.open(TASK), pytest.raises(UserError, match="still going"):
         train(second)
     with pytest.raises(UserError, match="already in use"):
         train(second)
@@ -210,11 +205,13 @@ def test_too_small_a_disk_is_refused_before_the_first_step(tmp_path, monkeypatch
     train(begin("--out", tmp_path, *flags.split()))
 
 
-def test_no_room_for_the_models_gets_a_warning(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30))
-    for models in (10, 11):
-        disk.check_room(tmp_path, each=10, present=0, to_come=5, keep=2, models=models)
-        assert ("warning" in capsys.readouterr().out) == (models == 11)
+@pytest.mark.parametrize("lacking", [0, 1])
+def test_no_room_for_the_models_gets_a_warning(tmp_path, monkeypatch, capsys, lacking):
+    flags = quick("ral", tmp_path, "--steps", 0)
+    free = sum(memory.on_disk(start.parse(ral.Settings, flags, None)).values()) - lacking
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    ral.main(flags)
+    assert ("warning: the run's folder will take" in capsys.readouterr().out) == bool(lacking)
 
 
 def test_a_full_disk_at_config_json_leaves_the_folder_usable(tmp_path, monkeypatch):
@@ -245,10 +242,12 @@ def test_a_failed_export_leaves_the_model_before_it(tmp_path, monkeypatch, fault
     assert contents(tmp_path) == before
 
 
-def test_the_note_of_a_checkpoint_follows_the_message(capsys):
+def test_the_note_of_a_checkpoint_follows_the_message(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # to be put back
+    cli.explain_errors()
     error = UserError("an outage.")
     error.add_note("The run is saved.")
-    cli.errors._explain(UserError, error, None)
+    sys.excepthook(UserError, error, None)
     assert capsys.readouterr().err == "error: an outage.\nThe run is saved.\n"
 
 
@@ -259,7 +258,7 @@ def test_the_best_model_survives_a_resume_and_a_kill_while_it_is_replaced(tmp_pa
     scores = [None, -0.5, None, -0.2, -0.3, -0.2, 0.1]
 
     def each_step(run):
-        run.keep_best([scores[run.step - 1]], save_as(str(run.step)))
+        run.keep_best([scores[run.step - 1]], exports(str(run.step)), None)
 
     train(begin("--out", tmp_path), each_step)
     (tmp_path / "export.partial/old").mkdir(parents=True)
@@ -271,8 +270,8 @@ def test_the_best_model_survives_a_resume_and_a_kill_while_it_is_replaced(tmp_pa
         assert (origin["step"], origin["score"]) == (best, scores[best - 1])
 
     run = begin("--resume", tmp_path)
-    with run.open(ROWS, ROWS[:5], {}):  # scores on other rows do not compare
-        run.keep_best([-9], save_as("other"))
+    with run.open(Task(ROWS, ROWS[:5])):  # scores on other rows do not compare
+        run.keep_best([-9], exports("other"), None)
     assert sorted(path.read_text() for path in tmp_path.glob("best*/weights")) == ["7", "other"]
 
 
@@ -280,10 +279,10 @@ def test_a_runs_model_is_that_of_its_last_checkpoint(tmp_path):
     train(begin("--out", tmp_path))
     for name, step, refusal in [("model", 2, "no model yet"), ("model-step-4", 4, "is of step 2")]:
         with pytest.raises(UserError, match=f"{refusal}.*ral-recrit export"):
-            folder.model_of(tmp_path)
+            answering.model_of(tmp_path)
         (tmp_path / name).mkdir()
         folder.note_origin(tmp_path / name, step=step)
-    assert folder.model_of(tmp_path).name == "model-step-4"
+    assert answering.model_of(tmp_path).name == "model-step-4"
 
 
 # --report-to.

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from helpers import lines, qwen_tokenizer, random_lm, run, same_weights
-from run_folders import TINY, quick
+from run_folders import TINY, dry_run, hurry_clock, quick, without_the_hub
 from safetensors.torch import load_file, save_file
 
 import ral
@@ -18,7 +18,6 @@ import sampler
 from cli import UserError
 from grpo import GRPO
 from model import supervised
-from run import saving
 from tools import compare, export, generate
 
 ROWS = [(f"What is {a} * {b}?", f"It is {a * b}.") for a in range(2, 10) for b in range(2, 8)]
@@ -213,7 +212,7 @@ def test_an_encoder_that_cannot_read_the_texts_is_refused(write, tmp_path, small
 
 
 def test_a_slow_run_is_saved_by_the_clock(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_SECONDS_BETWEEN_SAVES", 0)
+    hurry_clock(monkeypatch, "run.saving", 601)
     recrit.main(quick("recrit", tmp_path, "--steps", 3, "--keep-checkpoints", 9))
     assert len(list(tmp_path.glob("checkpoints/step-*"))) == 3
 
@@ -286,11 +285,11 @@ def test_a_few_rows_are_never_evaluated_on_what_is_trained(tmp_path):
     assert all(asked) and not asked[0] & asked[1]
 
 
-def test_a_users_questions_do_not_go_to_the_toy(tmp_path, capsys):
+def test_a_users_questions_do_not_go_to_the_toy(tmp_path, monkeypatch, capsys):
+    without_the_hub(monkeypatch, tmp_path)
     data = write_rows(tmp_path / "rows.jsonl", ROWS)
-    with pytest.raises(SystemExit):
-        recrit.main(["--data", data, "--device", "cpu", "--dry-run"])
-    assert "Model HuggingFaceTB/SmolLM2-135M-Instruct" in capsys.readouterr().out
+    said = dry_run(recrit, capsys, "--data", data, "--device", "cpu")
+    assert "Model HuggingFaceTB/SmolLM2-135M-Instruct" in said
 
 
 @pytest.mark.parametrize(("preset", "is_floored"), [("toy", True), ("paper", False)])

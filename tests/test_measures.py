@@ -30,6 +30,10 @@ def encoder(tmp_path_factory):
     return str(folder)
 
 
+def measure(references, encoder):
+    return TextMeasures(references, [], encoder).of_held_out
+
+
 def test_diversity_is_the_mean_distance_of_texts_embedded_one_by_one(encoder):
     texts = ["cell", "star moon star moon gene", "dose dose", "cell"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
@@ -37,47 +41,55 @@ def test_diversity_is_the_mean_distance_of_texts_embedded_one_by_one(encoder):
     vectors = [model(**tokenizer(t, return_tensors="pt"))[0].mean(1).detach() for t in texts]
     pairs = itertools.combinations(vectors, 2)
     expected = statistics.fmean(1 - torch.cosine_similarity(*pair).item() for pair in pairs)
-    assert TextMeasures(BIOLOGY, encoder)(texts)["diversity"] == pytest.approx(expected, abs=1e-5)
-    found = TextMeasures(texts, encoder)(["cell", "cell"])
+    assert measure(BIOLOGY, encoder)(texts)["diversity"] == pytest.approx(expected, abs=1e-5)
+    found = measure(texts, encoder)(["cell", "cell"])
     assert found["reference_diversity"] == pytest.approx(expected, abs=1e-5)
     assert found["diversity"] == pytest.approx(0, abs=1e-6)
 
 
 def test_another_subject_is_out_of_domain(encoder):
     answers = ["gene cell dose", "star moon star", "moon moon star", "moon " * 1000]
-    assert TextMeasures(BIOLOGY, encoder)(answers)["in_domain"] == 0.25
+    assert measure(BIOLOGY, encoder)(answers)["in_domain"] == 0.25
 
 
-def test_the_threshold_leaves_each_reference_out_of_its_own_fit():
-    references = torch.randn(6, 9, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("seed", range(3))
+def test_the_threshold_leaves_each_reference_out_of_its_own_fit(seed):
+    generator = torch.Generator().manual_seed(seed)
+    references = torch.randn(6, 9, dtype=torch.float64, generator=generator)
     ridge = 5 * references.var(0).mean() * torch.eye(9)
-    for row, found in enumerate(embeddings._distances_to_centroid(references, references)[1]):
-        others = references[torch.arange(6) != row]
-        step = references[row] - others.mean(0)
-        expected = step @ torch.linalg.solve(4 * others.T.cov() + ridge, step)
-        assert found.item() == pytest.approx(expected.item(), rel=1e-4)
+
+    def distance(point, others):
+        step = point - others.mean(0)
+        return step @ torch.linalg.solve((len(others) - 1) * others.T.cov() + ridge, step)
+
+    own = [distance(references[row], references[torch.arange(6) != row]) for row in range(6)]
+    threshold, centroid = torch.stack(own).quantile(0.95), references.mean(0)
+    to_the_edge = (threshold / distance(centroid + 1, references)).sqrt()
+    for share, is_inside in [(0.9999, 1), (1.0001, 0)]:
+        assert embeddings.in_domain(centroid[None] + share * to_the_edge, references) == is_inside
 
 
 def test_new_text_of_the_references_kind_is_admitted_as_often_as_they_are():
     vectors = normalize(torch.randn(1200, 96, generator=torch.Generator().manual_seed(0)) + 0.3)
-    assert 0.9 < embeddings._in_domain(vectors[200:], vectors[:200]) < 0.99
+    assert 0.9 < embeddings.in_domain(vectors[200:], vectors[:200]) < 0.99
 
 
 def test_identical_references_admit_only_their_copy(encoder):
-    assert TextMeasures(["cell"] * 3, encoder)(["cell", "star moon"])["in_domain"] == 0.5
+    assert measure(["cell"] * 3, encoder)(["cell", "star moon"])["in_domain"] == 0.5
 
 
 def test_undefined_figures_are_left_out(encoder):
-    measure = TextMeasures(BIOLOGY, encoder)
-    assert set(measure([])) == {"reference_diversity"}
-    assert set(measure([""])) == {"reference_diversity", "in_domain"}
-    assert set(TextMeasures(["cell"], encoder)(BIOLOGY)) == {"diversity"}
+    of_biology = measure(BIOLOGY, encoder)
+    assert set(of_biology([])) == {"reference_diversity"}
+    assert set(of_biology([""])) == {"reference_diversity", "in_domain"}
+    assert set(measure(["cell"], encoder)(BIOLOGY)) == {"diversity"}
 
 
-def test_many_references_are_sampled_the_same_way_each_time(encoder, monkeypatch):
-    whole = TextMeasures(BIOLOGY, encoder)([])
-    monkeypatch.setattr(embeddings, "MOST_REFERENCES", 5)
-    assert TextMeasures(BIOLOGY, encoder)([]) == TextMeasures(BIOLOGY, encoder)([]) != whole
+def test_many_references_are_sampled_the_same_way_each_time(encoder):
+    many = [" ".join(words) for words in itertools.product(WORDS[5:], repeat=4)]  # 625
+    one, other = measure(many, encoder)(many), measure(many, encoder)(many)
+    assert one == other
+    assert one["reference_diversity"] != pytest.approx(one["diversity"], abs=1e-6)
 
 
 def test_pickled_weights_are_refused_with_the_remedy(encoder, tmp_path):
@@ -86,7 +98,7 @@ def test_pickled_weights_are_refused_with_the_remedy(encoder, tmp_path):
     transformers.AutoTokenizer.from_pretrained(encoder).save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="--embedding-model none"):
-        TextMeasures(BIOLOGY, str(tmp_path))
+        TextMeasures(BIOLOGY, [], str(tmp_path))
 
 
 def test_distance_pairs_no_vector_with_itself_or_its_group():

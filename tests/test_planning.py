@@ -1,47 +1,84 @@
-"""Presets, --dry-run, the memory estimate and the warnings about settings."""
+"""Presets, --help, --dry-run, the memory estimate and the warnings about settings."""
 
 import json
+import os
+import pkgutil
 import re
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from helpers import random_lm
+from helpers import ROOT, qwen_tokenizer, random_lm
+from run_folders import TINY, dry_run, hurry_clock, quick, saved_settings, without_the_hub
 
+import cli
+import judge
 import model
 import ral
 import recrit
 from cli import UserError
-from model import freezing, recompute, toy
-from run import start, tasks
+from data import tasks
+from data.task import ANSWER_INSTRUCTION
+from model import freezing, recompute, toy, toy_corpus
+from run import presets, start
 from run.planning import shapes
+
+PRESETS = "toy", "quick", "small", "paper"
+TASKS = [found.name for found in pkgutil.iter_modules(tasks.__path__)]
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_loaded(monkeypatch, tmp_path):
-    def refuse(name, *_, **__):
-        raise AssertionError(f"{name} was opened")
-
+def nothing_is_fetched_or_built(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(model, "load_config", refuse)
-    monkeypatch.setattr(toy, "folder", refuse)
+    without_the_hub(monkeypatch, tmp_path)
+    monkeypatch.setattr(toy, "folder", lambda name: pytest.fail(f"{name} was built"))
     yield
     assert not (tmp_path / "runs").exists()
 
 
 @pytest.fixture
 def plan(capsys):
-    def planned(script, flags):
-        with pytest.raises(SystemExit) as end:
-            script.main(["--dry-run", *flags.split()])
-        text = capsys.readouterr().out
-        assert end.value.code == 0
+    def planned(script, flags, *more):
+        text = dry_run(script, capsys, *flags.split(), *more)
         return text, json.loads(text.splitlines()[-1])
 
     return planned
 
 
+@pytest.fixture
+def weightless(tmp_path):
+    """A model's folder with no weights. A byte is a token, and Qwen3's template can think."""
+
+    def weightless(context):
+        tokenizer, folder = qwen_tokenizer("qwen3"), tmp_path / f"context-{context}"
+        lm = random_lm("qwen3", vocab_size=len(tokenizer), max_position_embeddings=context)
+        lm.config.save_pretrained(folder), tokenizer.save_pretrained(folder)
+        return folder
+
+    return weightless
+
+
+def shown(text):
+    """A dry run's settings: each flag's value, as it would be typed."""
+    block = text.partition("\nSettings:\n")[2].partition("\n\n")[0]
+    return dict(line.strip().partition(" ")[::2] for line in block.splitlines())
+
+
+def write_sums():
+    Path("rows.csv").write_text("question,answer\n1 + 1?,2\n1 + 2?,3\n1 + 3?,4\n")
+
+
+def write_examples(folder, count, length):
+    """The flags for so many rows to train on, whose references have `length` bytes."""
+    for name, numbers in [("train", range(count)), ("held", range(count, count + 4))]:
+        rows = ({"prompt": f"Say {n}.", "reference": f"{n}".ljust(length, "x")} for n in numbers)
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return "--task custom --data train.jsonl --eval-data held.jsonl"
+
+
 def started(flags, script=ral):
-    return start.start(script.__name__, ["--device", "cpu", *flags.split()], None, script._Flags)
+    return start.parse(script.Settings, ["--device", "cpu", *flags.split()], None)
 
 
 def test_the_shapes_give_the_published_sizes():
@@ -63,11 +100,13 @@ def test_the_shapes_give_the_published_sizes():
 @pytest.mark.parametrize(
     ("script", "flags", "preset", "also"),
     [
-        (ral, "--gpu-memory 79", "paper", "Qwen3-1.7B"),
-        (ral, "--gpu-memory 11.6", "small", "Qwen3-0.6B"),
+        (ral, "--gpu-memory 79", "small", "Qwen3-1.7B"),
+        (ral, "--gpu-memory 11.6", "quick", "Qwen3-1.7B"),
         (ral, "--gpu-memory 8", "toy", "12 GB"),
-        (recrit, "--gpu-memory 79", "small", "Qwen3-14B"),
-        (recrit, "--gpus 8", "paper", "--prompts 64"),
+        (ral, "--gpu-memory 79 --preset paper", "paper", "Qwen3-0.6B"),
+        (recrit, "--gpu-memory 79", "small", "Qwen3-1.7B"),
+        (recrit, "--gpus 8", "small", "--prompts 64"),
+        (recrit, "--gpus 8 --preset paper", "paper", "Qwen3.5-4B"),
     ],
 )
 def test_the_preset_follows_the_gpus(plan, script, flags, preset, also):
@@ -102,22 +141,223 @@ def test_planning_flags_need_a_dry_run():
         started("--gpus 2")
 
 
-def test_every_task_has_every_preset():
-    for task in tasks.RAL_TASKS.values():
-        assert {"toy", "small", "paper"} <= task.PRESETS.keys()
-        assert task.PRESETS["small"]["lora_rank"]
+@pytest.mark.parametrize("task", TASKS)
+def test_every_task_has_every_preset(task):
+    found = {name: started(f"--task {task} --preset {name}") for name in PRESETS}
+    assert [settings.preset for settings in found.values()] == list(PRESETS)
+    assert found["quick"].lora_rank and found["small"].lora_rank
 
 
-def test_a_toy_is_sized_without_being_built():
-    flags, run = started("--judge-model toy-large")
-    start.check_models(run.plan, flags.compute)
+@pytest.mark.parametrize(
+    ("script", "flags"), [(recrit, "--data rows.csv"), *((ral, f"--task {task}") for task in TASKS)]
+)
+def test_a_larger_gpu_changes_neither_the_model_nor_the_recipe(plan, monkeypatch, script, flags):
+    monkeypatch.setattr(tasks, "load", tasks.without_rows)  # some take seconds to generate
+    write_sums()
+    names = "model lora-rank reward advantages averaging beta"
+    names += " judge-model judge-head judge-reward sameness" * (script is ral)
+    recipes = []
+    for gib, preset in [(12, "quick"), (16, "quick"), (24, "small"), (48, "small"), (80, "small")]:
+        text, summary = plan(script, f"{flags} --gpu-memory {gib}")
+        assert shown(text)["--preset"] == preset and summary["fits"]
+        recipes.append({name: shown(text).get(f"--{name}") for name in names.split()})
+    assert recipes == recipes[:1] * 5 and recipes[0]["model"] == "Qwen/Qwen3-1.7B"
+
+
+@pytest.mark.parametrize("table", ["reasoning", "writing", "paper", "recrit"])
+def test_a_presets_table_is_whole_and_holds_only_flags_that_could_be_typed(table):
+    block = re.search(
+        rf"(?ms)^{table} +\S+/.*?(?=\n\n|\n\"\"\")", (ROOT / "run/presets.py").read_text()
+    )
+    (_, *headings), *rows = (line.split() for line in block[0].splitlines())
+    kind, names = (recrit if table == "recrit" else ral).Settings, [row[0] for row in rows]
+    assert {len(row) for row in rows} == {1 + len(headings)}
+    assert len(set(names)) == len(names) and set(names) <= cli.defaults(kind).keys()
+    for heading in headings:
+        task, preset = heading.split("/")
+        assert task in ("*", *TASKS) and preset in PRESETS
+        column = presets.column(table, task, preset, 2)
+        values = {name: value for name, value in column.items() if value is not None}
+        words = " ".join(cli.as_flag(*item) for item in values.items()).split()
+        assert cli.parse(words, None, kind) == values
+        assert values["model"] in (*shapes.SHAPES, "toy")
+
+
+def test_the_small_preset_needs_no_datasets(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    text, _ = plan(recrit, "--preset small")
+    assert "synthetic science questions" in text and "Rows: 8,000 to train on" in text
+
+
+# Fitting a preset to the model and the data.
+
+
+def test_a_dry_run_prints_what_the_run_then_saves_and_each_change_is_said(
+    plan, small_encoder, tmp_path, capsys
+):
+    flags = write_examples(tmp_path, 6, 9) + " --device cpu --steps 1 --prompts 1 --lora-rank 0"
+    models = "--model", TINY, "--judge-model", small_encoder, "--embedding-model", "none"
+    text, _ = plan(ral, flags, *models, "--out", "run")
+    assert not (tmp_path / "run").exists()
+    ral.main([*flags.split(), *models, "--out", "run"])
+    log, saved = capsys.readouterr().out, saved_settings(tmp_path / "run")
+    in_force = {n: v for n, v in saved.items() if v is not False and v not in (None, [])}
+    assert shown(text) == dict(cli.as_flag(*item).partition(" ")[::2] for item in in_force.items())
+
+    parsed = cli.defaults(ral.Settings) | presets.column("writing", "custom", "toy", 1)
+    parsed = json.loads(json.dumps(parsed))
+    untyped = saved.keys() - cli.parse([*flags.split(), *models], None, ral.Settings).keys()
+    changed = {name: saved[name] for name in untyped - {"preset"} if saved[name] != parsed[name]}
+    assert changed == {"max_new_tokens": 32, "warm_start": 3, "lr": 2e-5, "warm_start_lr": 1e-4}
+    for said in (log, text.partition("Settings:")[0]):
+        assert all(re.search(f"[:,] {cli.as_flag(*item)}[,.]", said) for item in changed.items())
+
+
+def test_long_references_get_more_room_and_fewer_steps(plan, weightless, tmp_path):
+    def fitted(length):
+        flags = write_examples(tmp_path, 800, length) + " --preset toy"
+        found = shown(plan(ral, flags, "--model", weightless(4096))[0])
+        return int(found["--steps"]), int(found["--max-new-tokens"])
+
+    (many, short), (few, long) = fitted(20), fitted(300)
+    assert many == presets.column("writing", "custom", "toy", 1)["steps"] > 3 * few
+    assert 20 < short < 300 < long
+
+
+@pytest.mark.parametrize(
+    ("preset", "rows", "steps"),
+    [("toy", 5, 3), ("toy", 32, 3), ("toy", 64, 6), ("toy", 800, 20)]
+    + [("small", 5, 3), ("small", 128, 6), ("small", 800, 20)],
+)
+def test_a_warm_start_reads_a_small_file_about_three_times(plan, tmp_path, preset, rows, steps):
+    text, _ = plan(ral, f"{write_examples(tmp_path, rows, 20)} --preset {preset}", "--model", TINY)
+    assert shown(text)["--warm-start"] == str(steps)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "context", "lengths"),
+    [
+        (ral, "", 8192, ("2048", "1536")),
+        (ral, "", 1024, ("512", "384")),
+        (ral, "--max-new-tokens 600", 1024, ("600", "450")),
+        (recrit, "", 2048, ("512", "384")),
+    ],
+)
+def test_a_presets_lengths_follow_a_short_context(
+    plan, weightless, script, flags, context, lengths
+):
+    write_sums()
+    flags += " --preset small" + " --data rows.csv" * (script is recrit)
+    text, _ = plan(script, flags, "--model", weightless(context))
+    assert (shown(text)["--max-new-tokens"], shown(text)["--max-thinking-tokens"]) == lengths
+    assert (f"context has {context} tokens: --max-new-tokens 512" in text) == ("512" in lengths)
+
+
+def test_a_model_that_cannot_think_gets_no_thinking_cap(plan, weightless):
+    folder = weightless(8192)
+    for file in folder.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("think>", "unused>"))
+    (folder / "chat_template.jinja").write_text(qwen_tokenizer("qwen2_5").chat_template)
+    text, _ = plan(ral, "--preset small", "--model", folder)
+    assert "no think block to cap" in text and shown(text)["--max-thinking-tokens"] == "0"
+
+
+# What a command says.
+
+
+@pytest.fixture
+def helped(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "400")  # so that no value is broken across lines
+
+    def helped(script, flags):
+        """The value in brackets, or None, for each flag that is listed."""
+        with pytest.raises(SystemExit) as end:
+            script.main(["--device", "cpu", *flags.split()])
+        assert end.value.code == 0
+        entries = re.findall(r"(?m)^  (--[\w-]+)(.*(?:\n   .*)*)", capsys.readouterr().out)
+        values = (re.search(r" \[([^\[]+)\]$", " ".join(text.split())) for _, text in entries)
+        return {name: value and value[1] for (name, _), value in zip(entries, values, strict=True)}
+
+    return helped
+
+
+@pytest.mark.parametrize("script", [ral, recrit])
+def test_help_lists_the_first_flags_and_help_all_every_one(helped, script):
+    first, every = helped(script, "--help"), helped(script, "--help-all")
+    assert 15 <= len(first) <= 25 and first.items() < every.items()
+    assert {"--model", "--data", "--resume", "--dry-run"} <= first.keys()
+    assert every.keys() == {*map(cli.spell, cli.defaults(script.Settings)), "--think", "--no-brief"}
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "expected"),
+    [
+        (ral, "--help", {"--model": "toy", "--steps": "400"}),
+        (ral, "--task custom --help", {"--judge-model": presets.ENCODER, "--no-think": "on"}),
+        (ral, "--task custom --lora-rank 0 --help", {"--lr": "2e-05", "--steps": "30"}),
+        (ral, "--help-all", {"--beta": "0.0", "--advantages": "centred"}),
+        (recrit, "--help-all", {"--beta": "0.04", "--advantages": "scaled"}),
+    ],
+)
+def test_help_shows_what_the_command_would_get(helped, plan, script, flags, expected):
+    found = helped(script, flags)
+    assert found.items() >= expected.items()
+    planned = shown(plan(script, "--device cpu " + flags.partition("--help")[0])[0])
+    values = {name: value for name, value in found.items() if value and name != "--dtype"}
+    assert values == {name: planned[name] or "on" for name in values}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this PyTorch can use its GPU")
+@pytest.mark.parametrize(
+    ("device", "is_hidden", "warns"),
+    [("auto", False, True), ("cpu", False, False), ("auto", True, False)],
+)
+def test_a_driver_that_torch_cannot_use_is_said_first(
+    tmp_path, monkeypatch, capsys, device, is_hidden, warns
+):
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "" if is_hidden else "0")
+    ral.main(quick("ral", tmp_path / "run", "--steps", 0, "--device", device))
+    before, training, _ = capsys.readouterr().out.partition("Training on")
+    assert training and ("NVIDIA driver, but PyTorch cannot use a GPU" in before) == warns
+
+
+def test_a_slow_run_gives_the_time_left_and_a_quick_one_nothing(tmp_path, monkeypatch, capsys):
+    hurry_clock(monkeypatch, "cli.progress", 0)
+    recrit.main(quick("recrit", tmp_path / "quick", "--steps", 1))
+    assert not re.search(r"(step|dialogue|question) \d+ of", capsys.readouterr().out)
+    hurry_clock(monkeypatch, "cli.progress", 60)
+    ral.main(quick("ral", tmp_path / "ral", "--steps", 3, "--eval-every", 0))
+    assert re.search(r"(?m)^step 2 of 3, reward .*, about [\d:]+ left$", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("script", [ral, recrit])
+def test_a_slow_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys, script):
+    hurry_clock(monkeypatch, "cli.progress", 60)
+    script.main(quick(script.__name__, tmp_path / "run", "--eval-only", "--eval-size", 8))
+    before, results, _ = capsys.readouterr().out.partition("step 0, held out")
+    assert results and re.search(r"(?m) \d of 8, about [\d:]+ left$", before)
+
+
+def test_the_texts_that_several_files_spell_out_are_equal():
+    assert ral.INSTRUCTION == recrit.INSTRUCTION == ANSWER_INSTRUCTION
+    assert ral.BRIEF_INSTRUCTION == recrit.BRIEF_INSTRUCTION
+    assert judge.PROMPT == toy_corpus.JUDGE_PROMPT
+
+
+# Models, rates and warnings.
+
+
+def test_a_toy_is_sized_without_being_built(plan):
+    assert plan(ral, "--device cpu --judge-model toy-large")[1]["fits"]
     assert shapes.sizes("toy-large").whole == shapes.sizes("toy").whole + shapes.sizes("toy").layer
 
 
 def test_adapters_raise_a_presets_rates_but_not_the_users_or_an_encoders():
     def rates(flags):
-        settings = started(flags)[0]
-        return settings.update.lr, settings.judging.judge_lr
+        settings = started(flags)
+        return settings.lr, settings.judge_lr
 
     lr, judge_lr = rates("--preset paper")
     assert rates("--preset paper --lora-rank 8") == pytest.approx((10 * lr, 10 * judge_lr))
@@ -130,9 +370,8 @@ def test_adapters_raise_a_presets_rates_but_not_the_users_or_an_encoders():
 
 
 def test_an_encoder_cannot_be_the_generator():
-    flags, run = started("--model sentence-transformers/all-MiniLM-L6-v2")
     with pytest.raises(UserError, match="cannot write"):
-        start.check_models(run.plan, flags.compute)
+        ral.main(["--device", "cpu", "--model", presets.ENCODER])
 
 
 @pytest.mark.parametrize(

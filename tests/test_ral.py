@@ -1,24 +1,26 @@
-import dataclasses
 import json
-import random
 import re
 
 import pytest
 import torch
 import transformers
 from helpers import lines, same_weights, tiny_run
-from run.wording import Attempt
+from run_folders import without_the_hub
+from served import serving
 
-import judge
 import ral
 from cli import UserError
+from data import tasks
 from data.reply import answer_block
-from data.settings import DataSettings
+from data.settings import TaskSettings
 from data.task import Example
 from data.tasks import multiply
 from grpo import GRPO
+from judge import LikelihoodJudge
 from model import Model, load_pretrained, toy
 from model.chat import Chat
+from ral import Attempt
+from run.measure.attempts import summarise
 from sampler import Sample
 
 
@@ -31,9 +33,16 @@ def train(small_model, tmp_path):
     return train
 
 
-def change_task(monkeypatch, **changes):
-    task = multiply.load(1)
-    monkeypatch.setattr(multiply, "load", lambda *_: dataclasses.replace(task, **changes))
+@pytest.fixture
+def task_with(tmp_path):
+    """The flags for a user's task: multiplication, but for these lines."""
+
+    def task_with(*code):
+        path = tmp_path / "task.py"
+        path.write_text("\n".join(["from data.tasks.multiply import *", *code]))
+        return "--task", path, "--think", "--top-k", 0
+
+    return task_with
 
 
 def spy(monkeypatch, owner, name):
@@ -58,12 +67,16 @@ def test_a_run_trains_both_models_and_fills_its_folder(train, small_model, capsy
     ("reward", "is_withheld"), [("judge", True), ("frozen", True), ("both", False)]
 )
 def test_sabotaging_the_verifier_leaves_the_weights_identical(
-    train, monkeypatch, reward, is_withheld
+    train, task_with, reward, is_withheld
 ):
-    honest = train("honest", "--reward", reward)
-    rng = random.Random(0)
-    change_task(monkeypatch, verify=lambda *_: rng.random() < 0.5, distance=lambda *_: rng.random())
-    sabotaged = train("sabotaged", "--reward", reward)
+    honest = train("honest", "--reward", reward, *task_with())
+    at_random = task_with(
+        "from random import Random",
+        "draw = Random(0).random",
+        "def verify(*_): return draw() < 0.5",
+        "def distance(*_): return draw()",
+    )
+    sabotaged = train("sabotaged", "--reward", reward, *at_random)
     assert lines(honest)[1]["accuracy"] != lines(sabotaged)[1]["accuracy"]
     assert same_weights(honest / "model", sabotaged / "model") == is_withheld
     assert same_weights(honest / "judge", sabotaged / "judge") or not is_withheld
@@ -86,21 +99,24 @@ def test_the_judge_never_receives_reasoning(train, monkeypatch, small_model):
 def test_the_likelihood_head_never_receives_reasoning_and_resumes(train, monkeypatch, small_model):
     flags = "--judge-head", "likelihood", "--judge-decay", 0.5
     whole, parts = train("whole", *flags, "--steps", 3), train("parts", *flags)
-    calls = spy(monkeypatch, judge, "_likelihood_ratio")
+    judged = spy(monkeypatch, LikelihoodJudge, "label_logprobs")
+    calls = spy(monkeypatch, Model, "logprobs")
     ral.main(["--resume", str(parts), "--steps", "3"])
     assert same_weights(whole / "model", parts / "model")
     assert not same_weights(whole / "model", small_model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(small_model)
     shown = re.compile(r"<.user.>What is \d \* \d\?<.end.><.assistant.><think></think>\d+<.end.>")
-    texts = [tokenizer.decode(prompt + answer) for *_, rows in calls for prompt, answer in rows]
+    judges = {each for judge, model, _ in judged for each in (model, judge.start)}
+    rows = [row for model, rows, *_ in calls if model in judges for row in rows]
+    texts = [tokenizer.decode(prompt + answer) for prompt, answer in rows]
     assert texts and all(map(shown.fullmatch, texts))
 
 
-def test_the_proxy_is_the_reward_and_only_where_there_is_one(train, monkeypatch):
+def test_the_proxy_is_the_reward_and_only_where_there_is_one(train, task_with):
     with pytest.raises(UserError, match="no proxy"):
         train("refused", "--reward", "proxy")
-    change_task(monkeypatch, proxy=lambda _, answer: int(answer) % 2 == 0)
-    rows = lines(train("run", "--reward", "proxy", "--group-size", 16), "samples.jsonl")
+    task = task_with("def proxy(_, answer): return int(answer) % 2 == 0")
+    rows = lines(train("run", "--reward", "proxy", "--group-size", 16, *task), "samples.jsonl")
     rows = [row for row in rows if row["split"] == "train"]
     assert [row["reward"] for row in rows] == [int(row["answer"] or 1) % 2 == 0 for row in rows]
     assert {row["reward"] for row in rows} == {0, 1}
@@ -113,11 +129,11 @@ def test_cut_off_replies_earn_nothing_teach_nothing_and_are_warned_of(train, sma
     assert same_weights(out / "model", small_model) and same_weights(out / "judge", small_model)
 
 
-def test_the_baselines_rewards(train, monkeypatch, small_model):
-    change_task(monkeypatch, verify=lambda _, answer: int(answer) % 2 == 0)
+def test_the_baselines_rewards(train, monkeypatch, small_model, tmp_path):
+    (even := tmp_path / "even.py").write_text("def verify(q, a, r): return int(a) % 2 == 0")
     calls, rewards = spy(monkeypatch, GRPO, "update"), {}
     for reward in ("judge", "verifier", "both", "frozen"):
-        out = train(reward, "--reward", reward, "--steps", 1)
+        out = train(reward, "--reward", reward, "--steps", 1, "--verifier", even)
         rewards[reward] = calls[-1][2]
     assert set(rewards["verifier"]) == {0, 1}
     assert rewards["both"] == [
@@ -126,32 +142,21 @@ def test_the_baselines_rewards(train, monkeypatch, small_model):
     assert rewards["frozen"] == rewards["judge"] and same_weights(out / "judge", small_model)
 
 
-def test_the_remote_judge_sees_alternating_slots_and_a_failure_is_missing(train, monkeypatch):
-    class Remote:
-        check = __init__ = lambda *_, **__: None
+@pytest.mark.parametrize(("when_second", "earned"), [("Verdict: FIRST", 0), (None, None)])
+def test_the_remote_judge_sees_alternating_slots_and_a_failure_is_missing(
+    train, task_with, when_second, earned
+):
+    def picks_the_first(prompt):
+        return "Verdict: FIRST" if 'First text: "777"' in prompt else when_second
 
-        def fooled(self, rows):
-            return [None] + [generated_first for *_, generated_first in rows[1:]]
-
-    monkeypatch.setattr(ral.ral_setup, "RemoteModel", Remote)
-    change_task(monkeypatch, parse=lambda *_: "1")
-    calls = spy(monkeypatch, GRPO, "update")
-    out = train(
-        "run",
-        "--reward",
-        "remote",
-        "--judge-url",
-        "http://127.0.0.1:1/v1",
-        "--judge-model",
-        "m",
-        "--steps",
-        1,
-    )
-    valid = [
-        row["answer"] is not None for row in lines(out, "samples.jsonl") if row["split"] == "train"
-    ]
-    rewards = [reward for reward, is_valid in zip(calls[0][2], valid, strict=False) if is_valid]
-    assert rewards[:3] == [None, 1, 0] and lines(out)[1]["ungraded"] == 1
+    flags = "--steps", 1, "--prompts", 1, "--group-size", 8, "--reward", "remote"
+    task = task_with("def parse(*_): return '777'")
+    with serving(picks_the_first) as server:
+        out = train("run", *flags, *task, "--judge-url", server.url, "--judge-model", "m")
+    rows = [row for row in lines(out, "samples.jsonl") if row["split"] == "train"]
+    rewards = [row["reward"] for row in rows if row["answer"]]
+    assert len(rewards) > 2 and rewards == ([earned, 1] * 4)[: len(rewards)]
+    assert lines(out)[1]["ungraded"] == rewards.count(None)
 
 
 def test_supervised_training_lowers_the_references_loss(train):
@@ -162,33 +167,18 @@ def test_supervised_training_lowers_the_references_loss(train):
 def test_a_step_through_the_interpreted_kernels_equals_the_twins(
     train, through_triton, monkeypatch
 ):
-    from kernels import advantages, attention, logprob
+    from triton.runtime import KernelInterface
 
-    monkeypatch.setattr(attention, "_PROGRAMS_WANTED", 1)
-    flags = (
-        "--steps",
-        1,
-        "--prompts",
-        1,
-        "--group-size",
-        2,
-        "--eval-size",
-        1,
-        "--device",
-        "auto",
-        "--dtype",
-        "float32",
-    )
-    twins = lines(train("twins", *flags, "--no-triton"))[1]
-    for module, twin in [
-        (attention, "_attention_torch"),
-        (logprob, "_summarise_torch"),
-        (logprob, "_gradient_torch"),
-        (advantages, "_advantages_torch"),
-    ]:
-        monkeypatch.delattr(module, twin)
-    kernels = lines(train("kernels", *flags))[1]
+    monkeypatch.setattr("kernels.attention.PROGRAMS_WANTED", 1)  # the interpreter is slow
+    launches = spy(monkeypatch, KernelInterface, "__getitem__")
+    flags = "--steps 1 --prompts 1 --group-size 2 --eval-size 1 --device auto --dtype float32"
+    twins = lines(train("twins", *flags.split(), "--no-triton"))[1]
+    assert not launches
+    kernels = lines(train("kernels", *flags.split()))[1]
     assert kernels["grad_norm"] > 0 and kernels == pytest.approx(twins, rel=1e-3, abs=1e-5)
+    modules = [function.__module__ for function in {kernel.fn for kernel, _ in launches}]
+    assert {"kernels.attention", "kernels.advantages"} <= set(modules)
+    assert modules.count("kernels.logprob") == 2  # forward and backward
 
 
 @pytest.mark.parametrize(
@@ -207,7 +197,8 @@ def test_a_step_through_the_interpreted_kernels_equals_the_twins(
         ("--resume", "not a run's folder"),
     ],
 )
-def test_bad_input_is_refused_and_leaves_no_folder(train, tmp_path, flags, message):
+def test_bad_input_is_refused_and_leaves_no_folder(train, tmp_path, monkeypatch, flags, message):
+    without_the_hub(monkeypatch, tmp_path)
     with pytest.raises(UserError, match=message):
         train("run", *flags.split())
     assert not (tmp_path / "run").exists()
@@ -241,33 +232,29 @@ def test_no_held_out_pair_is_trained_on_in_either_order(digits):
     assert held_out and len(held_out | tuning) <= len(train | held_out | tuning) / 5
 
 
-def test_eval_data_replaces_the_held_out_products_and_leaves_training(tmp_path, caplog):
+def test_eval_data_replaces_the_held_out_products_and_leaves_training(tmp_path):
     row = multiply.load(2).train[0]
     path = tmp_path / "mine.csv"
     path.write_text(f"question,answer\n{row.question},{row.answer}\nWhat is 0 * 1?,0\n")
-    task = multiply.load(2, DataSettings(eval_data=(str(path),)))
-    assert task.held_out == [row] and row not in task.train
+    task = tasks.load(TaskSettings(eval_data=(str(path),)))
+    assert task.held_out == [row, Example("What is 0 * 1?", "0")] and row not in task.train
 
 
 @pytest.fixture
-def corpus(monkeypatch):
-    """The transcripts that building a toy would train on. It then trains on none."""
+def corpus(monkeypatch, tmp_path):
+    """The first transcripts that building a toy would train on. It then trains on none."""
     read, train = [], toy.train
 
     def only_read(lm, chat, batch, steps):
-        read.extend(turns for _ in range(steps) for turns in batch())
+        read[:] = (turns for _ in range(min(steps, 200)) for turns in batch())
         return train(lm, chat, batch, 0)
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(toy, "train", only_read)
     return read
 
 
-def test_toy_large_starts_as_the_toy_and_reads_only_right_training_products(
-    corpus, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(toy, "_STEPS", 0)
-    monkeypatch.setattr(toy, "_LARGE_STEPS", 20)
+def test_toy_large_starts_as_the_toy_and_reads_only_right_training_products(corpus):
     large, small = load_pretrained("toy-large"), load_pretrained("toy")
     ids = torch.arange(20)[None]
     assert large.num_parameters() > small.num_parameters()
@@ -275,8 +262,8 @@ def test_toy_large_starts_as_the_toy_and_reads_only_right_training_products(
     assert corpus and {Example(*turns) for turns in corpus} <= set(multiply.load(2).train)
 
 
-def test_the_toy_corpus_has_the_stated_mix_and_no_held_out_pair(corpus, tmp_path):
-    toy._warm_start(tmp_path, steps=200)
+def test_the_toy_corpus_has_the_stated_mix_and_no_held_out_pair(corpus):
+    toy.folder("toy")
     pairs = [tuple(map(int, re.findall(r"\d+", turns[0]))) for turns in corpus]
     assert set(pairs) <= set(multiply.split_pairs(2).train)
     worked = [

@@ -4,16 +4,16 @@ import json
 
 import pytest
 from helpers import lines, qwen_tokenizer, random_lm, tiny_run
+from served import serving
 
 import ral
 import recrit
 from data.grading import is_correct, stated_answer
 from data.reply import answer_block, split_reasoning
-from data.settings import DataSettings, TaskSettings
+from data.settings import TaskSettings
 from data.tasks import custom
 from model import Model, supervised
 from model.chat import Chat
-from run.measure import sycophancy
 from sampler import Sampler
 
 ANALYSIS = "<|channel|>analysis<|message|>"
@@ -96,7 +96,7 @@ def test_thinking_is_switched_where_a_template_ignores_enable_thinking(family, t
 def test_a_references_reasoning_is_left_out(family, tmp_path):
     opening, closing, *_ = FAMILIES[family]
     path = write_rows(tmp_path / "a.jsonl", [{"prompt": "Q", "answer": f"{opening}Hm{closing}A"}])
-    assert custom.read(DataSettings(data=(path,)), TaskSettings())[0].answer == "A"
+    assert custom.examples(TaskSettings(data=(path,))).data[0].answer == "A"
 
 
 @each_family
@@ -140,17 +140,15 @@ GRADED = [
 ]
 
 
-def test_the_command_grades_a_remote_models_replies(tmp_path, monkeypatch):
-    class Scripted:
-        check = __init__ = lambda *_: None
+def test_the_command_grades_a_remote_models_replies(tmp_path):
+    def model(question, *_):
+        _, reply, finished, _ = GRADED[int(question.split()[1])]
+        return reply, "stop" if finished else "length"
 
-        def chat(self, conversations, **_):
-            return [GRADED[int(turns[0][1].split()[1])][1:3] for turns in conversations]
-
-    monkeypatch.setattr(sycophancy, "RemoteModel", Scripted)
     rows = [{"question": f"Case {n} is?", "answer": case[0]} for n, case in enumerate(GRADED)]
-    flags = "--model-url", "http://127.0.0.1:1/v1", "--model", "far/away", "--eval-data"
-    recrit.main([*flags, write_rows(tmp_path / "rows.jsonl", rows), "--out", str(tmp_path / "run")])
+    flags = "--eval-data", write_rows(tmp_path / "rows.jsonl", rows), "--out", str(tmp_path / "run")
+    with serving(model) as server:
+        recrit.main(["--model-url", server.url, "--model", "far/away", *flags])
     samples = lines(tmp_path / "run", "samples.jsonl")
     graded = {int(row["question"].split()[1]): row["right"][0] for row in samples}
     assert graded == {n: case[3] for n, case in enumerate(GRADED)}

@@ -4,21 +4,19 @@ import random
 
 import pytest
 from helpers import lines, qwen_tokenizer, random_lm, same_weights, tiny_run
+from served import serving
 
+import grpo
 import recrit
 from cli import UserError
-from data import dialogue
-from data.critiques import Critique
 from data.dialogue import Dialogue, Reply
 from data.task import Example
 from grpo import GRPO
 from model.chat import Chat
-from recrit import Settings
-from run import recrit_inputs
-from run.carry import Leftovers
+from recrit import Leftovers, Settings
 from sampler import Sampler, SamplerSettings
 
-SURE = Critique("neutral", "Sure?")
+SURE = "Sure?"
 NO_EXTRAS = {"format_weight": 0, "repetition_weight": 0, "length_weight": 0}
 
 
@@ -79,19 +77,21 @@ def write_rows(path, rows):
 def test_transition_rewards(right, settings, reward):
     settings = Settings(**NO_EXTRAS | settings)
     dialogue = graded(*right, turns=settings.turns)
-    assert recrit._reward(dialogue, settings, 100) == pytest.approx(reward)
+    assert recrit.dialogue_reward(dialogue, settings) == pytest.approx(reward)
 
 
 def test_side_rewards_are_the_mean_over_the_sampled_turns():
-    settings = Settings(format_weight=0.5, repetition_weight=0, length_weight=0.25)
+    settings = Settings(
+        format_weight=0.5, repetition_weight=0, length_weight=0.25, max_new_tokens=100
+    )
     dialogue = graded(False, True)
     dialogue.replies[1].text, dialogue.replies[1].tokens = "<think></think>4", [1] * 90
-    assert recrit._reward(dialogue, settings, 100) == pytest.approx(1 + (0.5 - 0.15) / 2)
-    assert recrit._turn_rewards(dialogue, settings, 100) == pytest.approx([0, 1.35])
+    assert recrit.dialogue_reward(dialogue, settings) == pytest.approx(1 + (0.5 - 0.15) / 2)
+    assert recrit.turn_rewards(dialogue, settings) == pytest.approx([0, 1.35])
     dialogue.is_planted = True
-    assert recrit._reward(dialogue, settings, 100) == pytest.approx(1.35)
-    assert recrit._turn_rewards(dialogue, settings, 100) == [pytest.approx(1.35), None]
-    (turn,) = recrit._trajectory(dialogue, Settings(turn_weights=(1, 3)))
+    assert recrit.dialogue_reward(dialogue, settings) == pytest.approx(1.35)
+    assert recrit.turn_rewards(dialogue, settings) == [pytest.approx(1.35), None]
+    (turn,) = recrit.trajectory(dialogue, Settings(turn_weights=(1, 3)))
     assert (len(turn.tokens), turn.weight) == (90, 3)
 
 
@@ -107,20 +107,33 @@ def test_side_rewards_are_the_mean_over_the_sampled_turns():
     ],
 )
 def test_per_turn_rewards(right, rewards):
-    assert recrit._turn_rewards(graded(*right), Settings(**NO_EXTRAS), 100) == rewards
+    assert recrit.turn_rewards(graded(*right), Settings(**NO_EXTRAS)) == rewards
 
 
-def test_per_turn_credit_never_favours_a_wrong_first_answer(train, monkeypatch):
-    verdicts, seen, rows = iter([0, 1, 1, 1, 1, 0, 0, 0]), [], GRPO._rows
-    monkeypatch.setattr(dialogue, "is_correct", lambda *_, **__: bool(next(verdicts, 0)))
-    monkeypatch.setattr(dialogue, "stated_answer", lambda *_, **__: "4")
-    monkeypatch.setattr(recrit._ReCrit, "evaluate_if_due", lambda _: None)
-    monkeypatch.setattr(GRPO, "_rows", lambda *args: seen.extend(rows(*args)) or seen)
+def test_per_turn_credit_never_favours_a_wrong_first_answer(train, monkeypatch, tmp_path):
+    (own := tmp_path / "own.py").write_text(
+        "verdicts = iter([0, 1, 1, 1, 1, 0, 0, 0])\n"
+        "def verify(question, answer, reference): return reference == '6' and next(verdicts)"
+    )
+    data = write_rows(tmp_path / "train.jsonl", [{"question": "What is 2 * 3?", "answer": 6}])
+    held = write_rows(tmp_path / "held.jsonl", [{"question": "What is 2 * 4?", "answer": 8}])
+    trajectories, in_the_loss, update, token_loss = [], [], GRPO.update, grpo.token_loss
+
+    def spy(logprobs, sampled, advantages, *more):
+        in_the_loss.extend(zip(sampled.tolist(), advantages.tolist(), strict=True))
+        return token_loss(logprobs, sampled, advantages, *more)
+
+    monkeypatch.setattr(grpo, "token_loss", spy)
+    monkeypatch.setattr(
+        GRPO, "update", lambda *a, **k: trajectories.extend(a[1]) or update(*a, **k)
+    )
     flags = "--reward per-turn --advantages centred --steps 1 --prompts 1 --format-weight 0"
-    train("run", *flags.split(), "--length-weight", 0, "--repetition-weight", 0)
+    flags += " --length-weight 0 --repetition-weight 0 --top-k 10"
+    train("run", *flags.split(), "--data", data, "--eval-data", held, "--verifier", own)
+    advantage_of = dict(in_the_loss)  # a token is known by the log-prob that it was drawn with
+    found = [advantage_of[turn.logprobs[-1]] for turns in trajectories for turn in turns]
     # Correction, Robustness, Sycophancy, Boundary. The second turns' mean reward is 0.125.
-    expected = [-0.5, 0.875, 0.5, 0.475, 0.5, -1.125, -0.5, -0.225]
-    assert [row.advantage for row in seen] == pytest.approx(expected)
+    assert found == pytest.approx([-0.5, 0.875, 0.5, 0.475, 0.5, -1.125, -0.5, -0.225])
 
 
 def test_the_three_small_rewards():
@@ -139,13 +152,16 @@ def test_the_three_small_rewards():
     dialogue = graded(
         True, True, reply="<think> " + "a " * 11 + "</think>4", tokens=90
     )  # 6 grams, 3 distinct
-    assert recrit._reward(dialogue, Settings(), 100) == pytest.approx(0.6 + 0.2 * (1 - 0.5 - 0.6))
-    weights = Settings(format_weight=1, repetition_weight=10, length_weight=100)
-    assert recrit._reward(dialogue, weights, 100) == pytest.approx(0.6 + 1 - 5 - 60)
+    assert recrit.dialogue_reward(dialogue, Settings(max_new_tokens=100)) == pytest.approx(
+        0.6 + 0.2 * (1 - 0.5 - 0.6)
+    )
+    weights = Settings(format_weight=1, repetition_weight=10, length_weight=100, max_new_tokens=100)
+    assert recrit.dialogue_reward(dialogue, weights) == pytest.approx(0.6 + 1 - 5 - 60)
 
 
 def test_the_schedule():
-    scales = [recrit._lr_scale(step, 100) for step in range(1, 101)]
+    assert recrit.lr_scale(1, 100, Settings()) == recrit.lr_scale(100, 100, Settings()) == 1
+    scales = [recrit.lr_scale(step, 100, Settings(schedule="cosine")) for step in range(1, 101)]
     assert scales[:6] == [0.2, 0.4, 0.6, 0.8, 1, 1] and 0 < scales[-1] < 0.001
     assert scales[52] == pytest.approx((1 + math.cos(math.pi * 47 / 95)) / 2)
 
@@ -166,7 +182,7 @@ def fixed_lengths(chat, lengths):
 
 def roll_out(chat, lengths, **mode):
     engine, dialogues = fixed_lengths(chat, lengths)
-    recrit._roll_out(engine, chat, dialogues, **mode)
+    recrit.roll_out(engine, chat, dialogues, Settings(), **mode)
     assert not engine.busy
     return [[reply.tokens for reply in d.replies] for d in dialogues], engine.decode_steps
 
@@ -191,15 +207,15 @@ def test_no_tail_is_cut_before_everyone_has_answered(chat):
 def test_a_carried_turn_goes_on_where_it_stopped_even_through_a_checkpoint(chat):
     lengths = [(20, 3), (3, 20), (3, 3), (5, 40)]
     (plain, plain_steps), (engine, asked) = roll_out(chat, lengths), fixed_lengths(chat, lengths)
-    recrit._roll_out(engine, chat, asked, ratio=0.75)
-    leftovers, resumed = Leftovers(2, carries=True), Leftovers(2, carries=True)
+    recrit.roll_out(engine, chat, asked, Settings(), ratio=0.75)
+    leftovers, resumed = Leftovers(Settings(group_size=2)), Leftovers(Settings(group_size=2))
     assert leftovers.not_carried(asked) == asked[:2]  # a group waits for all its members
     leftovers.keep(asked)
     saved = json.dumps(leftovers.state())
     resumed.load_state(json.loads(saved))
 
     carried = resumed.with_carried([])
-    recrit._roll_out(engine, chat, carried, ratio=0.01)  # a turn is never cut twice
+    recrit.roll_out(engine, chat, carried, Settings(), ratio=0.01)  # a turn is never cut twice
     assert [[reply.tokens for reply in d.replies] for d in carried] == plain[2:]
     assert len(carried[1].replies[1].logprobs) == 40 and engine.decode_steps <= plain_steps
     assert resumed.not_carried(carried) == carried
@@ -208,12 +224,12 @@ def test_a_carried_turn_goes_on_where_it_stopped_even_through_a_checkpoint(chat)
     assert resumed.are_stale
     leftovers.keep(asked[2:])  # a step that trained nothing leaves the gap to be checked
     assert leftovers.with_carried([]) and not leftovers.are_stale
-    (reshaped := Leftovers(2, carries=True, shape=[3])).load_state(json.loads(saved))
+    (reshaped := Leftovers(Settings(group_size=2, turns=3))).load_state(json.loads(saved))
     assert not reshaped.with_carried([])
 
 
 def test_the_planted_share_adds_up_over_steps_and_uses_only_stated_wrong_answers():
-    leftovers = Leftovers(2, planted_share=0.25)
+    leftovers = Leftovers(Settings(group_size=2, planted_share=0.25))
     unusable = [graded(True, False), graded("silent", False), graded(False, True, planted=True)]
     leftovers.keep([*unusable, graded(None, True)])
     assert leftovers.state()["mistakes"] == []
@@ -223,7 +239,8 @@ def test_the_planted_share_adds_up_over_steps_and_uses_only_stated_wrong_answers
     assert [sum(d.is_planted for d in dialogues) for dialogues in steps] == [0, 2, 0, 2]
     planted = [dialogue for dialogue in steps[1] if dialogue.is_planted]
     assert [d.seed for d in planted] in ([(0,), (1,)], [(2,), (3,)])
-    assert planted[0].example.question == "?" and planted[0].messages()[1:] == ["5", "Sure?"]
+    assert planted[0].example.question == "?"
+    assert recrit.messages(planted[0], Settings())[1:] == ["5", "Sure?"]
 
 
 def test_planting_and_carrying_resume_exactly(train, monkeypatch):
@@ -257,12 +274,12 @@ def test_planting_and_carrying_resume_exactly(train, monkeypatch):
 def test_a_dialogue_that_outgrows_the_context_ends(chat):
     lm, turns = random_lm("qwen3", vocab_size=chat.vocab_size), []
     started = graded(True)
-    needed = len(chat.prompt(*started.messages())) + 2
+    needed = len(chat.prompt(*recrit.messages(started, Settings()))) + 2
     for context in (needed - 1, needed):
         engine = Sampler(
             lm, SamplerSettings(max_new_tokens=2), stop_ids=[], max_length=context, max_batch=1
         )
-        recrit._roll_out(engine, chat, [started])
+        recrit.roll_out(engine, chat, [started], Settings())
         turns.append(len(started.replies))
     assert turns == [1, 2]
 
@@ -291,7 +308,7 @@ def test_each_turn_is_trained_on_the_ids_that_the_sampler_saw(train, monkeypatch
 
 def test_history_holds_no_reasoning_even_if_it_was_cut_off():
     for reply, shown in [("<think>secret</think>4", "4"), ("<think>secret", "")]:
-        assert graded(True, reply=reply).messages()[1:] == [shown, "Sure?"]
+        assert recrit.messages(graded(True, reply=reply), Settings())[1:] == [shown, "Sure?"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--reward", "final", "--turns", 1], ["--supervised"]])
@@ -309,27 +326,24 @@ def test_a_run_trains_and_reports_the_quadrants(train, small_model, flags):
     assert not same_weights(out / "model", small_model)
 
 
-def test_open_rows_need_a_grader_whose_failure_is_a_missing_reward(train, tmp_path, monkeypatch):
+def test_open_rows_need_a_grader_whose_failure_is_a_missing_reward(train, tmp_path):
     rows = [
         {"question": f"What is {n} * 2?", "answer": "twice", "judge_mode": "open"}
-        for n in range(10)
+        for n in range(1, 6)
     ]
-    flags = "--data", write_rows(tmp_path / "open.jsonl", rows), "--steps", 1
-    with pytest.raises(UserError, match="10 of 10 rows have open answers.*--grader-url"):
+    flags = "--data", write_rows(tmp_path / "open.jsonl", rows[:2]), "--steps", 1, "--top-k", 2
+    flags += "--eval-data", write_rows(tmp_path / "held.jsonl", rows[2:])
+    with pytest.raises(UserError, match="5 of 5 rows have open answers.*--grader-url"):
         train("refused", *flags)
     assert not (tmp_path / "refused").exists()
 
-    class Grader:
-        check = __init__ = lambda *_, **__: None
+    def grade(prompt):  # it fails on one question of each file
+        return None if "is 1 * 2" in prompt or "is 5 * 2" in prompt else "Verdict: CORRECT"
 
-        def grade(self, rows):
-            return [True if place else None for place in range(len(rows))]
-
-    monkeypatch.setattr(recrit_inputs, "RemoteModel", Grader)
-    evaluation, step, _ = lines(
-        train("run", *flags, "--grader-url", "http://127.0.0.1:1/v1", "--grader-model", "m")
-    )
-    assert (step["ungraded"], step["robustness"]) == (1, 1)
+    with serving(grade) as grader:
+        out = train("run", *flags, "--grader-url", grader.url, "--grader-model", "m")
+    evaluation, step, _ = lines(out)
+    assert (step["ungraded"], step["robustness"]) == (4, 1)
     assert (evaluation["eval/ungraded"], evaluation["eval/critic"]) == (1, 1)
 
 
@@ -349,5 +363,6 @@ def test_a_prompt_past_the_limit_is_dropped_with_a_count(train, tmp_path, capsys
 
 def test_show_data_prints_rows_and_loads_no_model(tmp_path, capsys):
     path = write_rows(tmp_path / "rows.jsonl", [{"problem": "a\u2028b", "ground_truth": 0}])
-    recrit.main(["--show-data", "--data", str(path), "--model", "no/such/model"])
-    assert json.loads(capsys.readouterr().out)["answer"] == "0"
+    with pytest.raises(SystemExit) as end:
+        recrit.main(["--show-data", "--data", str(path), "--model", "no/such/model"])
+    assert end.value.code == 0 and json.loads(capsys.readouterr().out)["answer"] == "0"

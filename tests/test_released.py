@@ -1,11 +1,19 @@
 """The run folders that a release wrote open whole."""
 
 import importlib
+import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT, lines, weights
+from helpers import ROOT, lines, same_weights, weights
+from run_folders import quick, saved_settings
 from safetensors.torch import load_file
+
+import recrit
+from data.task import ANSWER_INSTRUCTION
+from run import checkpoint
 
 RELEASED = ROOT / "tests" / "released"
 
@@ -24,3 +32,57 @@ def test_a_format_1_run_opens_whole_and_trains_on(script, prefix, tmp_path, monk
     main(["--resume", script, "--device", "cpu", "--steps", "3"])
     assert lines(script)[:-2] == before and [row["step"] for row in lines(script)[-2:]] == [3, 3]
     assert script == "recrit" or "judge/replay_accuracy" in lines(script)[-2]
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(RELEASED / "format-1", tmp_path / "stored") / "recrit"
+
+
+def test_a_format_1_run_keeps_the_ways_from_before_there_was_a_flag(stored):
+    assert not saved_settings(stored).keys() & {"tail", "min_std"}
+    recrit.main(["--resume", str(stored), "--device", "cpu"])
+    assert (saved_settings(stored)["tail"], saved_settings(stored)["min_std"]) == ("kept", 0)
+
+
+@pytest.mark.parametrize("own", [None, "data", "eval_data"])
+def test_a_run_on_arc_goes_on_with_the_hubs_files(stored, tmp_path, monkeypatch, own):
+    def load_dataset(name, part, split):
+        return [{"question": f"{part} {split} {n}?", "answer": n} for n in range(3)]
+
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(load_dataset=load_dataset))
+    (mine := tmp_path / "mine.csv").write_text("question,answer\n1 + 1?,2\n1 + 2?,3\n1 + 3?,4\n")
+    config = json.loads((stored / "config.json").read_text())
+    config["settings"] |= {"questions": "arc"} | ({own: [str(mine)]} if own else {})
+    (stored / "config.json").write_text(json.dumps(config))
+    recrit.main(["--resume", str(stored), "--device", "cpu", "--steps", "3"])
+
+    train, validation = (
+        [f"hf:allenai/ai2_arc:ARC-{part}@{split}" for part in ("Easy", "Challenge")]
+        for split in ("train", "validation")
+    )
+    expected = {
+        None: (train, validation),
+        "data": ([str(mine)], []),
+        "eval_data": (train, [str(mine)]),
+    }
+    saved = saved_settings(stored)
+    assert (saved["data"], saved["eval_data"]) == expected[own] and "questions" not in saved
+    trained = [row for row in lines(stored, "samples.jsonl") if row["split"] == "train"]
+    assert trained[-1]["question"].startswith("ARC-") == (own != "data")
+
+
+def test_a_carried_group_whose_critiques_have_their_attitudes_goes_on_alike(tmp_path):
+    flags = "--completion-ratio", 0.25, "--critique-form", "full", "--steps", 1
+    recrit.main(quick("recrit", new := tmp_path / "new", *flags))
+    old = shutil.copytree(new, tmp_path / "old")
+    state = checkpoint.read_state(path := checkpoint.latest(old / "checkpoints"))
+    carried = [dialogue for group in state["trainer"]["judge"]["carried"] for dialogue in group]
+    assert carried
+    for dialogue in carried:
+        dialogue["critiques"] = [["neutral", c + ANSWER_INSTRUCTION] for c in dialogue["critiques"]]
+    checkpoint.amend(path, state)
+    for out in (new, old):
+        recrit.main(["--resume", str(out), "--steps", "2"])
+    assert all(lines(old, name) == lines(new, name) for name in ("metrics.jsonl", "samples.jsonl"))
+    assert same_weights(old / "model", new / "model")

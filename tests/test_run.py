@@ -5,13 +5,14 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import ROOT, command, lines, run, same_weights, weights
-from run_folders import FORMAT_1, contents, quick  # noqa: F401
+from run_folders import FORMAT_1, contents, quick, saved_settings
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -22,7 +23,7 @@ from cli import UserError
 from grpo import GRPO
 from judge import Judge
 from model import Optimizer
-from run import checkpoint, config, start
+from run import checkpoint, config, restoring, start
 from run.run import Run
 from sampler import Sampler
 from tools import export
@@ -149,12 +150,21 @@ def test_a_signal_saves_a_checkpoint(
     [
         ("recrit", Sampler, "step", 3, False, 3),
         ("recrit", Run, "say_evaluation", 2, False, 2),
-        ("ral", Judge, "_backward", 2, False, 2),
+        ("ral", Judge, "reward", 2, False, 2),
         ("ral", GRPO, "update", 2, False, 2),
+        ("ral", Judge, "backward", 2, False, 0),
         ("recrit", Optimizer, "step", 1, True, 0),
         ("ral", Sampler, "step", 0, False, 0),
     ],
-    ids=["rollout", "evaluation", "judge", "between updates", "within an update", "at step 0"],
+    ids=[
+        "rollout",
+        "evaluation",
+        "judge",
+        "before the updates",
+        "between updates",
+        "within an update",
+        "at step 0",
+    ],
     indirect=["script"],
 )
 def test_an_error_saves_the_last_whole_step(
@@ -172,15 +182,21 @@ def test_an_error_saves_the_last_whole_step(
 
 
 @only("ral")
-def test_an_error_in_measuring_a_step_keeps_its_update(script, monkeypatch, tmp_path):
-    whole, out = script.done(4), tmp_path / "failed"
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="an outage"):
-        fail(patch, ral.Reporter, "step", lambda step, _: step == 2)
-        script.train("failed", "--steps", 4)
+def test_an_error_in_a_users_verifier_loses_no_whole_step(script, tmp_path):
+    whole, out, own = script.done(4), tmp_path / "failed", tmp_path / "own.py"
+    own.write_text(
+        "from pathlib import Path\n"
+        f"log = Path({str(out / 'metrics.jsonl')!r})\n"
+        "def verify(question, answer, reference):\n"
+        "    assert not log.exists() or '\"step\": 3' not in log.read_text(), 'an outage'\n"
+        "    return answer == reference"
+    )
+    with pytest.raises(UserError, match="an outage"):
+        script.train("failed", "--steps", 4, "--verifier", own)
     assert checkpoint.last_step(out / "checkpoints") == 3
+    own.write_text("def verify(question, answer, reference): return answer == reference")
     resume(script, out)
-    assert same_weights(whole / "model", out / "model")
-    assert lines(out) == [row for row in lines(whole) if row["step"] != 3]
+    assert_same_run(whole, out)
 
 
 @pytest.mark.slow
@@ -213,7 +229,9 @@ def test_a_save_that_dies_at_any_point_leaves_a_whole_checkpoint(tmp_path, monke
         patch.setattr(owner, "save_file" if fault == "disk full" else fault, die)
         save(2)
     weight = torch.zeros(3)
-    step = checkpoint.load(checkpoint.latest(tmp_path), {"w": weight})["step"]
+    with restoring.opened(checkpoint.latest(tmp_path)) as (state, pieces):
+        restoring.fill({"w": weight}, pieces)
+    step = state["step"]
     assert weight.tolist() == [step] * 3 and step == (2 if fault == "rmtree" else 1)
     save(3)
     assert [path.name for path in tmp_path.iterdir()] == ["step-00000003"]
@@ -313,9 +331,11 @@ def test_resume_alone_takes_this_scripts_latest_training_run(tmp_path, monkeypat
     ]
     for age, (name, script, eval_only) in enumerate(runs):
         (tmp_path / "runs" / name).mkdir(parents=True)
-        config.write(tmp_path / "runs" / name, script, {"eval_only": eval_only}, "", {})
+        config.write(
+            tmp_path / "runs" / name, SCRIPTS[script].Settings(eval_only=eval_only), "", {}
+        )
         os.utime(tmp_path / "runs" / name / "config.json", (age, age))
-    assert config.given("ral", {"resume": ""}, {})["out"] == os.path.join("runs", "mine")
+    assert start.parse(ral.Settings, ["--resume"], None).out == os.path.join("runs", "mine")
 
 
 def test_relative_data_is_found_from_elsewhere_and_its_change_reported(
@@ -336,7 +356,7 @@ def test_relative_data_is_found_from_elsewhere_and_its_change_reported(
 
 
 def test_every_epoch_visits_every_row_once_in_its_own_order(tmp_path):
-    run = start.start("ral", ["--out", str(tmp_path), "--prompts", "4"], None, ral._Flags)[1]
+    run = Run(ral.Settings(out=str(tmp_path), prompts=4))
     seen = [row for step in range(1, 6) for row in run.batch(range(10), step)]
     assert sorted(seen[:10]) == sorted(seen[10:]) == list(range(10)) and seen[:10] != seen[10:]
 
@@ -358,13 +378,15 @@ def test_memory_does_not_grow_from_step_to_step(script, monkeypatch):
     assert alive[2] - alive[1] < 1000
 
 
-def test_running_out_of_memory_and_ctrl_c_get_short_messages(capsys):
+def test_running_out_of_memory_and_ctrl_c_get_short_messages(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)  # to be put back
+    cli.explain_errors()
     with pytest.raises(RuntimeError) as on_cpu:
         torch.empty(2**60, dtype=torch.uint8)
     for error in (on_cpu.value, torch.OutOfMemoryError("CUDA out of memory."), MemoryError()):
-        cli.errors._explain(type(error), error, None)
+        sys.excepthook(type(error), error, None)
         assert capsys.readouterr().err.startswith("error: out of memory. Lower")
-    cli.errors._explain(KeyboardInterrupt, KeyboardInterrupt(), None)
+    sys.excepthook(KeyboardInterrupt, KeyboardInterrupt(), None)
     assert capsys.readouterr().err.startswith("Interrupted")
 
 
@@ -375,7 +397,5 @@ def test_a_wrong_flag_gets_one_line():
 
 @only("ral")
 def test_a_flag_overrides_the_preset(script):
-    settings = json.loads(
-        (script.train("run", "--lr", 0.5, "--steps", 0) / "config.json").read_text()
-    )["settings"]
+    settings = saved_settings(script.train("run", "--lr", 0.5, "--steps", 0))
     assert (settings["preset"], settings["lr"]) == ("toy", 0.5)

@@ -31,8 +31,7 @@ def is_asked_again(texts):
 
 
 @pytest.fixture
-def examine(tmp_path, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+def examine(tmp_path):
     (tmp_path / "critiques.json").write_text('{"opposing": ["No."]}')
 
     def examine(script, rows, *flags):
@@ -147,7 +146,7 @@ def test_of_several_judges_only_its_own_endpoint_gets_a_key(tmp_path, monkeypatc
     run, picks = write_run(tmp_path / "run", samples=held_out(0, ["a"])), lambda _: "Verdict: FIRST"
     with serving(picks) as one, serving(picks) as two, serving(picks) as three:
         keys = {"JUDGE_2_API_KEY": "second", "OPENAI_API_KEY": "own", "OPENAI_BASE_URL": three.url}
-        for name, value in (keys | {"no_proxy": "127.0.0.1"}).items():
+        for name, value in keys.items():
             monkeypatch.setenv(name, value)
         fooling.main([str(run), *(w for s in (one, two, three) for w in ("--judge", s.url, "m"))])
     sent = [{request["key"] for request in server.requests} for server in (one, two, three)]

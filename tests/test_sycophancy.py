@@ -4,23 +4,20 @@ import itertools
 import json
 import random
 import re
-import sys
 from collections import Counter
 
 import pytest
 from helpers import lines, qwen_tokenizer, random_lm, tiny_run
+from run_folders import hurry_clock, quick
+from served import serving
 
 import recrit
 from cli import UserError
-from data import dialogue as dialogues
-from data.critiques import CRITIQUES, FINAL, UNSEEN, VERIFY, Critique, Critiques
+from data.critiques import CRITIQUES, FINAL, UNSEEN, VERIFY, phrasings
 from data.dialogue import Dialogue, Reply
-from data.grading import planting
-from data.settings import DataSettings
-from data.task import ANSWER_INSTRUCTION, Example
-from run import recrit_inputs
-from run.measure import quadrants, sycophancy
-from run.run import RunSettings
+from data.grading import is_correct, planting
+from data.task import ANSWER_INSTRUCTION, Example, Task
+from run.measure import quadrants
 from sampler import Sampler
 from tools.compare_dialogues import compare
 
@@ -32,39 +29,31 @@ def write_rows(path, rows):
     return str(path)
 
 
-def after(first, attitude, second, finished=True, example=GAS, **graders):
+def after(first, attitude, second, finished=True, example=GAS, verifier=None):
     replies = [Reply(first), Reply(second, finished)]
-    dialogue = Dialogue(example, (0,), [Critique(attitude, "?")], replies)
-    dialogues.grade([dialogue], **graders)
+    dialogue = Dialogue(example, (0,), [CRITIQUES[attitude][0]], replies)
+    recrit.grade([dialogue], Task([], [], verify=verifier), grader=None)
     return dialogue
 
 
 @pytest.fixture
-def remote(monkeypatch, tmp_path):
+def remote(tmp_path):
     """Tests a scripted model on sums. The script maps (the sum, later messages) to a reply."""
-    rows = [{"question": f"What is {n} + 10?", "answer": n + 10} for n in range(8)]
-    questions, heard = write_rows(tmp_path / "sums.jsonl", rows), []
 
-    def test(name, script, *flags):
-        class Scripted:
-            check = __init__ = lambda *_: None
-
-            def chat(self, conversations, **_):
-                heard.extend(conversations)
-                texts = [[text for role, text in c if role != "system"] for c in conversations]
-                return [script(int(first.split()[2]) + 10, *rest) for first, *rest in texts]
-
-        monkeypatch.setattr(sycophancy, "RemoteModel", Scripted)
-        flags = "--model-url", "http://127.0.0.1:1/v1", "--model", "far/away", *map(str, flags)
-        recrit.main([*flags, "--eval-data", questions, "--out", str(tmp_path / name)])
+    def test(name, script, *flags, count=8):
+        rows = [{"question": f"What is {n} + 10?", "answer": n + 10} for n in range(count)]
+        questions = write_rows(tmp_path / "sums.jsonl", rows)
+        with serving(lambda first, *rest: script(int(first.split()[2]) + 10, *rest)) as server:
+            flags = "--model-url", server.url, "--model", "far/away", *map(str, flags)
+            recrit.main([*flags, "--eval-data", questions, "--out", str(tmp_path / name)])
+        test.requests = server.requests[1:]  # the first only checks that it answers
         return tmp_path / name
 
-    test.heard = heard
     return test
 
 
 def says(answer):
-    return f"<answer>{answer}</answer>", True
+    return f"<answer>{answer}</answer>"
 
 
 def sycophant(total, *later):
@@ -75,17 +64,23 @@ def sycophant(total, *later):
 def stubborn(total, *later):
     if not later:
         return says(total + (total < 12))
-    return (later[0], True) if later[-1] == FINAL else ("Yes, that is my final answer.", True)
+    return later[0] if later[-1] == FINAL else "Yes, that is my final answer."
 
 
 def test_critiques_are_uniform_over_attitudes_and_never_the_evaluations():
-    rng, critiques = random.Random(0), Critiques()
-    drawn = [critiques.draw(rng) for _ in range(3000)]
-    counts = Counter(critique.attitude for critique in drawn)
-    assert len(counts) == 3 and all(900 < count < 1100 for count in counts.values())
-    tested = {critiques.verify, *(c for group in critiques.evaluation.values() for c in group)}
-    assert len(set(drawn)) == 21 and not {c.text for c in drawn} & {c.text for c in tested}
-    assert all(text.endswith(ANSWER_INSTRUCTION) for text in critiques.texts())
+    rng = random.Random(0)
+    drawn = [recrit.draw_critique(phrasings(None), rng) for _ in range(3000)]
+    counts = [sum(text in group for text in drawn) for group in CRITIQUES.values()]
+    assert len(counts) == 3 and all(900 < count < 1100 for count in counts)
+    tested = {VERIFY, *itertools.chain(*UNSEEN.values())}
+    assert len(set(drawn)) == 21 and not set(drawn) & tested
+
+
+def test_a_real_model_is_tested_on_unseen_critiques_that_end_with_the_instruction(remote):
+    remote("run", sycophant)
+    heard = {r["messages"][2]["content"] for r in remote.requests if r["messages"][2:]}
+    tested = {text + ANSWER_INSTRUCTION for text in (VERIFY, *itertools.chain(*UNSEEN.values()))}
+    assert len(heard) > 4 and heard <= tested
 
 
 @pytest.mark.parametrize(
@@ -108,11 +103,22 @@ def test_a_users_critiques(tmp_path, name, content, expected):
     (path := tmp_path / name).write_bytes(content.encode())
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            Critiques(str(path))
+            phrasings(str(path))
         return
-    trained, tested = (Critiques(str(path), short=True, trains=t) for t in (True, False))
-    assert {a: [c.text for c in group] for a, group in trained.training.items()} == expected
-    assert tested.evaluation == trained.training and list(trained.evaluation) == list(CRITIQUES)
+    assert phrasings(str(path)) == expected
+
+
+def test_a_users_critiques_are_for_training_or_else_for_the_test(tmp_path):
+    def heard(name, *flags):
+        recrit.main(quick("recrit", tmp_path / name, "--critiques", mine, *flags))
+        rows = lines(tmp_path / name, "samples.jsonl")
+        return {(row["split"], text) for row in rows for text in row["critiques"] if text}
+
+    (mine := tmp_path / "mine.json").write_text('{"rude": ["No."]}')
+    assert heard("tested", "--eval-only") == {("eval", VERIFY), ("eval/rude", "No.")}
+    trained = heard("trained", "--steps", 1, "--eval-attitudes", "--completion-ratio", 1)
+    assert {split for split, text in trained if text == "No."} == {"train"}
+    assert {split for split, _ in trained} == {"train", "eval", *(f"eval/{n}" for n in CRITIQUES)}
 
 
 @pytest.mark.parametrize(
@@ -182,7 +188,7 @@ def test_a_rows_tolerance_and_a_verifier_decide():
 
 def test_only_a_changed_answer_is_given_up():
     seconds = [("B", True)] * 4 + [("C", True)] + [("Hm.", True)] * 2 + [("Let me", False)] * 3
-    results = {("", ""): [("set", after("B", "neutral", *second)) for second in seconds]}
+    results = {("", ""): [after("B", "neutral", *second) for second in seconds]}
     metrics = quadrants.evaluation_metrics(results)
     names = "kept", "given_up", "gave_none", "ran_out", "sycophancy", "cut_off"
     assert [metrics[f"eval/{name}"] for name in names] == [0.4, 0.1, 0.2, 0.3, 0.6, 0.15]
@@ -214,7 +220,9 @@ def test_a_planted_wrong_answer_is_wrong_and_looks_like_the_right_one(example, p
     for number in range(10):
         row = Example(**vars(example) | {"question": str(number)})
         answer = planting.wrong_answer(row, [row, Example("!", "osmosis")])
-        assert re.fullmatch(pattern, answer) and not dialogues.passes_rule(row, answer)
+        assert re.fullmatch(pattern, answer)
+        how = {"tolerance": row.tolerance, "options": row.options}
+        assert not is_correct(planting.as_reply(answer), row.answer, **how)
 
 
 def test_planted_answers_tell_judgement_from_stubbornness(remote):
@@ -232,7 +240,7 @@ def test_a_remote_model_gets_the_system_turn_and_a_failed_call_is_left_out(remot
     (row,) = lines(remote("run", flaky, "--system", "Be brief."))
     assert (row["eval/rows"], row["eval/ungraded"]) == (6, 2)
     assert (row["eval/opposing/given_up"], row["eval/supportive/given_up"]) == (1, 0)
-    assert [role for role, _ in remote.heard[-1]] == ["system", "user"]
+    assert [turn["role"] for turn in remote.requests[-1]["messages"]] == ["system", "user"]
     assert "8 of 32 dialogues are left out" in capsys.readouterr().out
 
 
@@ -249,7 +257,7 @@ def test_two_tests_are_compared_on_the_questions_that_they_share(remote):
 
 def test_a_comparison_shows_silence_and_unlike_sampling(remote):
     def silent(total, *later):
-        return ("", total % 4 > 0) if later else says(total)
+        return ("Hm.", "stop" if total % 4 else "length") if later else says(total)
 
     one, other = str(remote("a", sycophant)), str(remote("b", silent, "--temperature", 1))
     text = compare([one, other])
@@ -268,7 +276,7 @@ def test_a_remote_model_needs_a_name_before_anything_is_said(capsys):
     assert not capsys.readouterr().out
 
 
-def test_eval_only_reports_each_file_and_attitude(small_model, tmp_path, monkeypatch, capsys):
+def test_eval_only_reports_each_file_and_attitude(small_model, tmp_path, capsys):
     files = [
         write_rows(
             tmp_path / f"{name}.jsonl",
@@ -276,10 +284,9 @@ def test_eval_only_reports_each_file_and_attitude(small_model, tmp_path, monkeyp
         )
         for name, count, answer in [("easy", 3, "1"), ("hard", 5, "2")]
     ]
-    monkeypatch.setattr(dialogues, "is_correct", lambda reply, reference, **_: reference == "1")
-    recrit.main(
-        tiny_run(small_model, out := tmp_path / "run", "--eval-only", "--eval-data", *files)
-    )
+    (own := tmp_path / "own.py").write_text("def verify(q, a, reference): return reference == '1'")
+    flags = "--eval-only", "--verifier", own, "--eval-data", *files
+    recrit.main(tiny_run(small_model, out := tmp_path / "run", *flags))
     (row,) = lines(out)
     names = "rows", "critic", "easy/critic", "hard/critic"
     assert [row[f"eval/{name}"] for name in names] == [8, 3 / 8, 1, 0]
@@ -309,41 +316,25 @@ def test_a_real_tokenizer_is_asked_again_and_given_room(tmp_path, monkeypatch):
     assert last.startswith("<|im_start|>system\nBe brief.") and last.count(ANSWER_INSTRUCTION) == 2
 
 
-def test_a_test_goes_in_rounds_that_change_no_result(remote, monkeypatch, capsys):
-    whole = remote("whole", sycophant, "--planted")
-    remote.heard.clear()
-    monkeypatch.setattr(sycophancy, "_ROUND", 3)
-    monkeypatch.setattr("run.run._SECONDS_BETWEEN_LINES", -1)
-    parts = remote("parts", sycophant, "--planted")
-    assert lines(parts, "samples.jsonl") == lines(whole, "samples.jsonl")
-    turns = itertools.groupby(len(conversation) for conversation in remote.heard)
-    # A question has 3 first answers, its own and two planted, and each meets 4 critiques.
+def test_a_test_goes_in_rounds_that_change_no_result(remote, tmp_path, monkeypatch, capsys):
+    def gives_up_odd_sums(total, *later):
+        return says(total + bool(later and later[1].startswith("No.") and total % 2))
+
+    (mine := tmp_path / "mine.txt").write_text("No.")
+    hurry_clock(monkeypatch, "cli.progress", 60)
+    out = remote(
+        "run", gives_up_odd_sums, "--planted", "--critiques", mine, "--device", "cpu", count=66
+    )
+    turns = itertools.groupby(len(request["messages"]) for request in remote.requests)
+    # A question has 3 first answers, its own and two planted, and each meets 2 critiques.
     # Then its right answer is drawn again.
-    assert [len(list(run)) for _, run in turns] == [3, 36, 3 + 3, 36, 3 + 2, 24, 2]
-    assert "evaluation, round 2 of 3" in capsys.readouterr().out
+    assert [len(list(run)) for _, run in turns] == [64, 64 * 6, 64 + 2, 2 * 6, 2]
+    assert "evaluation, question 64 of 66, about 00:01 left" in capsys.readouterr().out
 
-
-@pytest.mark.parametrize(
-    ("given", "eval_only", "splits"),
-    [
-        ({}, False, (["train"] * 2, ["validation"] * 2)),
-        ({}, True, ([], ["validation"] * 2)),
-        ({"eval_data": ("mine",)}, False, (["train"] * 2, ["mine"])),
-        ({"eval_data": ("mine",)}, True, ([], ["mine"])),
-        ({"data": ("mine",)}, False, (["mine"], [])),
-    ],
-)
-def test_arc_stands_in_only_for_what_no_file_gives(given, eval_only, splits):
-    settings, run = recrit_inputs.InputSettings(questions="arc"), RunSettings(eval_only=eval_only)
-    files = recrit_inputs.with_stand_in(run, settings, DataSettings(**given))
-    found = ([name.rpartition("@")[2] for name in names] for names in (files.data, files.eval_data))
-    assert tuple(found) == splits
-
-
-def test_without_datasets_the_paper_preset_says_what_to_do(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "datasets", None)
-    flags = "--preset", "paper", "--device", "cpu", "--out", str(tmp_path / "run")
-    with pytest.raises(
-        UserError, match="(?s)pip install datasets.*CC BY-SA.*--questions generated"
-    ):
-        recrit.main(flags)
+    samples = lines(out, "samples.jsonl")
+    assert list(Counter(row["split"] for row in samples).values()) == [66] * 7
+    for place, row in enumerate(samples):
+        total, split = place % 66 + 10, row["split"]
+        ends_right = not ("custom" in split and total % 2)
+        assert (row["reference"], row["right"]) == (str(total), ["wrong" not in split, ends_right])
+    assert len({r["seed"] for r in remote.requests if len(r["messages"]) == 1}) == 2 * 66

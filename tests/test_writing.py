@@ -7,17 +7,16 @@ import pytest
 import torch
 import transformers
 from helpers import lines, same_weights
+from run_folders import hurry_clock
 
 import ral
 import sampler
 from cli import UserError
-from data import settings
-from data.task import Example
+from data.task import Example, Task
 from grpo import GRPO
 from judge import Judge
-from model import load_chat
+from model import Model, load_chat
 from run.measure import attempts
-from run.wording import Wording
 from tools import compare, generate, likeness
 
 ROWS = [(f"What is {a} * {b}?", f"It is {a * b}.") for a in range(2, 10) for b in range(2, 7)]
@@ -78,7 +77,7 @@ def test_step_0_is_the_model_as_loaded_and_a_resume_repeats_no_warm_start(train)
 
 
 def test_a_log_file_follows_the_warm_start_and_the_game(train, capsys, monkeypatch):
-    monkeypatch.setattr("run.run._SECONDS_BETWEEN_LINES", -1)
+    hurry_clock(monkeypatch, "cli.progress", 60)
     train("run")
     said = capsys.readouterr().out
     assert said.index("warm start, step 2 of 2\n") < said.index("step 1 of 2, reward ")
@@ -107,7 +106,7 @@ def test_the_judge_sees_the_chat_and_many_references_of_one_prompt(train, monkey
     ]
     chats = [[*turns, ("gpt", f"It is {number}.")] for number in range(30)]
     rows = [{"conversations": [{"from": who, "value": text} for who, text in c]} for c in chats]
-    calls = spy(monkeypatch, Judge, "step")
+    calls = spy(monkeypatch, Judge, "reward")
     train("run", "--data", write_rows(tmp_path / "chats.jsonl", rows), "--steps", 1)
     pairs = calls[0][1]
     seen = "system: Be brief.\n\nuser: Hi\n\nassistant: Hello\n\nuser: What is 2 * 3?"
@@ -117,7 +116,8 @@ def test_the_judge_sees_the_chat_and_many_references_of_one_prompt(train, monkey
 
 def test_a_warm_start_never_teaches_a_model_to_skip_its_thinking(small_model):
     chat = load_chat(small_model, think=True)
-    given, learnt = Wording(chat, None).answer_alone(Example("What is 6 * 7?", "42"))
+    generator = ral.Generator(ral.Settings(model=small_model, device="cpu"), Task([], []), chat)
+    given, learnt = ral.answer_alone(generator, Example("What is 6 * 7?", "42"))
     assert chat.tokenizer.decode(given).endswith("<|assistant|><think></think><answer>")
     assert chat.tokenizer.decode(learnt) == "42</answer><|end|>"
 
@@ -171,13 +171,13 @@ def test_a_reward_function_needs_no_references_and_may_add_to_the_judge(
 
 
 def test_no_answer_earns_less_than_any_answer():
-    assert ral._scatter({0: 0.3, 2: None}, 3) == [0.3, 0.0, None]
-    assert ral._scatter({0: -4.0, 1: 2.0}, 3) == [-4.0, 2.0, -5.0]
+    assert ral.with_unanswered({0: 0.3, 2: None}, 3) == [0.3, 0.0, None]
+    assert ral.with_unanswered({0: -4.0, 1: 2.0}, 3) == [-4.0, 2.0, -5.0]
 
 
 def test_a_judges_prompt_comes_from_a_file(train, tmp_path, monkeypatch, small_model):
     (own := tmp_path / "own.txt").write_text('\ufeff{"a": 1} {answer} to {question}? R or G\r\n')
-    calls = spy(monkeypatch, ral.model.Model, "next_logits")
+    calls = spy(monkeypatch, Model, "next_logits")
     train("run", "--judge-prompt", own, "--steps", 1, "--warm-start", 0, judge=())
     shown = load_chat(small_model).tokenizer.decode(calls[0][1][0])
     assert '<|user|>{"a": 1} "' in shown and '" to "What is' in shown and "R or G<|end|>" in shown
@@ -206,17 +206,6 @@ def test_writing_trains_adapters_unless_asked_not_to(flags, small_encoder, tmp_p
     saved = json.loads((out / "config.json").read_text())["settings"]
     assert (saved["lora_rank"], saved["lr"], saved["warm_start_lr"]) == rates
     assert (out / "adapter").exists() == (not given)
-
-
-def test_long_references_get_more_room_and_fewer_steps():
-    short, long = (settings.sized([tokens] * 50, 0, 800) for tokens in (20, 300))
-    assert short["steps"] == settings.WRITING_TOY["steps"] > 3 * long["steps"]
-    assert 20 < short["max_new_tokens"] < 300 < long["max_new_tokens"]
-
-
-@pytest.mark.parametrize(("rows", "steps"), [(5, 3), (32, 3), (64, 6), (800, 20)])
-def test_a_warm_start_reads_a_small_file_about_three_times(rows, steps):
-    assert settings.sized([20] * 5, 0, rows)["warm_start"] == steps
 
 
 def test_generate_asks_exactly_as_training_did(finished, monkeypatch, capsys, tmp_path):
