@@ -91,7 +91,7 @@ def _turn_tokens(settings: Any, chat: Chat) -> int:
 def _open_chat(settings: Any) -> Chat | None:
     if getattr(settings, "model_url", None):
         return None
-    if not settings.dry_run and {settings.model, settings.judge} - {None, *model.TOYS}:
+    if {settings.model, settings.judge} - {None, *model.TOYS}:
         from run.planning import memory
 
         memory.check(settings)  # before any weights are downloaded
@@ -107,8 +107,9 @@ def _open_chat(settings: Any) -> Chat | None:
 def _to_the_model(settings: Any, chat: Chat) -> list[str]:
     """Replies may take half of its context."""
     thinks, lines = chat.think and chat.can_think, []
-    if settings.replies > 1 and len(chat.encode(ANSWER_INSTRUCTION)) == 1:
-        lines += settings.change("A toy knows no other words", critique_form="short", brief=False)
+    if len(chat.encode(ANSWER_INSTRUCTION)) == 1:
+        short = {"critique_form": "short"} if settings.replies > 1 else {}
+        lines += settings.change("A toy knows no other words", brief=False, **short)
     if settings.replies > 1 and settings.eval_only and not thinks:
         tokens = min(settings.max_new_tokens, _ROOM_TO_ANSWER)
         lines += settings.change("The model does not think", max_new_tokens=tokens)

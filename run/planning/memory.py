@@ -24,6 +24,8 @@ def check(settings: Plan) -> None:
         raise UserError(
             f"{settings.model} is an encoder, which cannot write. Name another --model."
         )
+    if settings.dry_run:  # it goes on, and reports what does not fit
+        return
     hardware = find(settings.given)
     if (weights := sum(held(settings, hardware).values())) > hardware.room:
         adapters = "" if settings.lora_rank or settings.eval_only else "--lora-rank 16, "
