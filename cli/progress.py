@@ -1,6 +1,7 @@
 """How far some work has got, and the time left: a bar on a terminal, and else a line at times."""
 
 import os
+import sys
 import time
 
 from tqdm import tqdm
@@ -37,7 +38,7 @@ class Progress:
         if self._bar.disable and self._is_shown and now - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = now
             parts = [f"{self._work} {self._done} of {self._total}", figures, self._left(now)]
-            print(", ".join(filter(None, parts)), flush=True)
+            print(", ".join(filter(None, parts)), file=sys.stderr, flush=True)
 
     def _left(self, now: float) -> str:
         if not self._first < self._done < self._total:

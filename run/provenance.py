@@ -10,6 +10,7 @@ from typing import Any
 from cli import UserError, spell
 from data.files.split import fingerprint, prompt_fingerprint
 from data.task import Example
+from model import ranks
 from model.loading import weight_files
 from run import disk, logs
 
@@ -30,7 +31,8 @@ def digest(*rows: Any) -> str:
 
 
 def weights_digest(name: str) -> str:
-    return digest(*map(disk.checksum, weight_files(name)))
+    with ranks.alone():  # one rank asks, where finding a toy would wait for them all
+        return digest(*map(disk.checksum, weight_files(name)))
 
 
 def check_weights(run: Path, flag: str, name: str, found: str) -> None:

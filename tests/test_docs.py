@@ -2,12 +2,15 @@ import doctest
 import re
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, lines, tiny_run
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import ral
+from tools import generate
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["grpo", "sampler", "kernels", "ral", "recrit"])
+@pytest.mark.parametrize("page", ["grpo", "sampler", "kernels", "ral", "recrit", "grading"])
 def test_the_worked_examples(page):
     failed, tried = doctest.testfile(str(ROOT / "docs" / f"{page}.md"), module_relative=False)
     assert tried and not failed
@@ -21,3 +24,20 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_manuals_task_is_one_file_that_trains_resumes_and_answers(
+    small_model, tmp_path, monkeypatch, capsys
+):
+    page = (ROOT / "docs" / "tasks.md").read_text()
+    (tmp_path / "sorting.py").write_text(page.split("```python\n")[1].split("```")[0])
+    monkeypatch.chdir(tmp_path)
+    ral.main([*tiny_run(small_model, "run"), "--task", "sorting.py", "--think"])
+    monkeypatch.chdir("run")
+    ral.main(["--resume", ".", "--steps", "3"])
+    assert lines(".")[-1]["step"] == 3 and "eval/accuracy" in lines(".")[-1]
+    for row in lines(".", "samples.jsonl"):
+        assert row["reference"] == "".join(sorted(filter(str.isdigit, row["question"])))
+    capsys.readouterr()
+    generate.main([".", "Sort the digits of 31."])
+    assert capsys.readouterr().out.strip().isdigit()

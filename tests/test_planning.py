@@ -369,9 +369,10 @@ def test_adapters_raise_a_presets_rates_but_not_the_users_or_an_encoders():
     assert rates("--task custom --judge-head likelihood --lora-rank 0") == (2e-5, 2e-5)
 
 
-def test_an_encoder_cannot_be_the_generator():
+@pytest.mark.parametrize("more", [[], ["--dry-run"]])
+def test_an_encoder_cannot_be_the_generator(more):
     with pytest.raises(UserError, match="cannot write"):
-        ral.main(["--device", "cpu", "--model", presets.ENCODER])
+        ral.main(["--device", "cpu", "--model", presets.ENCODER, *more])
 
 
 @pytest.mark.parametrize(

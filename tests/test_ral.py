@@ -299,3 +299,8 @@ def test_metrics_on_a_worked_batch():
         "reward_distance_correlation": -0.7599,
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_reply_that_runs_on_into_another_question_answers_its_own():
+    reply = "It is 56.\n\nUser: And 2 * 3?\n\nAssistant: 6"
+    assert ral.read_answer(reply, multiply.load(1), ral.Settings(no_think=True)) == "56"
