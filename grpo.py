@@ -5,11 +5,14 @@ A group is the completions of one prompt. A completion's advantage is how far it
     A = reward - mean(the group's rewards)        centred
     A = A / max(std(the group's rewards), floor)  scaled
 
-For each of its tokens, with r = p / p_sampler and d = log p_reference - log p:
+The deviation divides by n - 1. A missing reward is left out of both, and its advantage is 0.
+For each of the completion's tokens, with r = p / p_sampler and d = log p_reference - log p:
 
     loss = -min(r A, clip(r, 1 - e_low, 1 + e_high) A) + beta (exp(d) - d - 1)
 
-The optimizer is AdamW, with weight decay 0.01, on the gradient clipped to norm 1.
+Both p are over the whole vocabulary, whatever top-k or top-p drew the token. So r is 1, and nothing
+is clipped, until a second update on the same batch. The optimizer is AdamW (beta2 0.999, epsilon
+1e-8, weight decay 0.01), on the gradient clipped to norm 1.
 
     python grpo.py    # train the toy model to multiply, rewarded by the verifier
 """
@@ -62,7 +65,7 @@ class Turn(NamedTuple):
     tokens: list[int]
     logprobs: list[float]  # the sampler's
     weight: float = 1.0
-    forced: int | None = None  # a token that was put in, not drawn, and so is not trained
+    forced: int | None = None  # the place of a token that was put in, and so is not trained
 
 
 class _Row(NamedTuple):
@@ -121,19 +124,20 @@ class GRPO:
         _check_shapes(trajectories, rewards, self.settings.group_size)
         rows = self._rows(trajectories, rewards) if trajectories else []
         taught = {"advantaged": sum(bool(row.advantage) for row in rows) / max(len(rows), 1)}
-        checked = (lambda metrics: metrics) if stale or not rows else self._checked
         # A row with no advantage has no gradient, unless the KL term gives it one.
         useful = _merged(r for r in rows if r.weights.any() and (r.advantage or self._reference))
-        if not useful:
-            # No step, or momentum and weight decay would move the weights. The gap is still due.
+        if not useful:  # no step, or momentum and weight decay would move the weights
             with torch.no_grad():
-                return (
-                    checked(self._backward(rows[:1], {})) | {"loss": 0.0, "grad_norm": 0.0} | taught
-                )
+                metrics = self._pass(rows[:1], {})  # one row, for its gap
+            if rows and not stale:
+                self._check_gap(metrics["logprob_gap"])
+            return metrics | {"loss": 0.0, "grad_norm": 0.0} | taught
         history: list[dict[str, float]] = []
         reference_logprobs: dict[int, Tensor] = {}
         for _ in range(self.settings.updates):
-            metrics = checked(self._backward(useful, reference_logprobs))
+            metrics = self._pass(useful, reference_logprobs)
+            if not stale:
+                self._check_gap(metrics["logprob_gap"])
             metrics["grad_norm"] = self.optimizer.step(self.settings.lr * lr_scale)
             history.append(metrics)
         # Only the first pass meets the weights that sampled, and only later ones can clip.
@@ -146,8 +150,9 @@ class GRPO:
 
     def reset_reference(self) -> None:
         """Measure the KL term from the policy as it is now."""
-        for name, weight in self._reference.weights().items() if self._reference else ():
-            weight.data.copy_(self.policy.weights()[name].data)
+        if self._reference:
+            for name, weight in self._reference.weights().items():
+                weight.data.copy_(self.policy.weights()[name].data)
 
     def _advantages(self, rewards: _Rewards) -> list[list[float]]:
         """[trajectories, rewards of each]: reward - group mean, divided by the deviation or not."""
@@ -177,10 +182,10 @@ class GRPO:
                 rows.append(_Row(turn, advantage, weight / (divisors[index] or 1)))
         return rows
 
-    def _backward(
+    def _pass(
         self, rows: Sequence[_Row], reference_logprobs: dict[int, Tensor]
     ) -> dict[str, float]:
-        """Accumulate the gradient over this rank's micro-batches, and measure the whole batch."""
+        """Accumulate the gradient over this rank's micro-batches, and measure all these rows."""
         sums = torch.zeros(6, device=self.policy.device)
         lengths = [len(row.turn.prompt) + len(row.turn.tokens) for row in rows]
         prompts = [row.turn.prompt for row in rows]
@@ -212,9 +217,9 @@ class GRPO:
         means = zip(("logprob_gap", "entropy", "clipped", "kl"), totals, strict=True)
         return {"loss": loss} | {name: total / max(tokens, 1) for name, total in means}
 
-    def _checked(self, metrics: dict[str, float]) -> dict[str, float]:
+    def _check_gap(self, gap: float) -> None:
         """Sampler and trainer are two implementations. Before the first step, they must agree."""
-        gap, bound = metrics["logprob_gap"], GAP_BOUNDS[self.policy.dtype]
+        bound = GAP_BOUNDS[self.policy.dtype]
         if not self._gap_is_checked and not gap <= bound:
             raise UserError(
                 f"the sampler's and the trainer's log-probs differ by {gap:.3g} a token, past the "
@@ -222,7 +227,6 @@ class GRPO:
                 "machine: try --no-triton, then --no-graphs, then --dtype float32."
             )
         self._gap_is_checked = True
-        return metrics
 
 
 def _check_shapes(trajectories: Sequence[Sequence[Turn]], rewards: _Rewards, size: int) -> None:

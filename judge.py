@@ -6,7 +6,7 @@ It reads a question and one answer, with thinking off, and is asked for one of t
 
 Three things keep the game from running away: a gate pauses a judge that is winning, replay reminds
 it of old tricks, and rewards can come from a slowly moving average of it. Two judges that are not
-in the paper follow it: they differ only in where the labels' log-probs come from.
+in the paper follow it: they get the labels' log-probs in other ways. All use grpo.py's optimizer.
 
     python judge.py    # watch a judge learn to tell products from rough guesses
 """
@@ -44,7 +44,7 @@ Batches = Iterator[tuple[list[int], Tensor]]  # (which rows, their [rows, 2] log
 
 @dataclass(kw_only=True)
 class JudgeSettings:
-    """The judge. ral.py's Settings gives some of these other defaults."""
+    """The judge, with the paper's defaults. A run has those of ral.py's Settings, where given."""
 
     judge_lr: float = flag(1e-6, "the judge's learning rate", at_least=0)
     gate_threshold: float = flag(
@@ -194,7 +194,7 @@ class Judge:
         if replayed:
             metrics["judge/replay_accuracy"] = self.scores_and_accuracy(replayed)[1]
 
-        # The gate: a judge that is winning waits, but not for ever.
+        # The gate: while the judge that gives the rewards is winning it waits, but not for ever.
         self.smoothed_accuracy = smoothed(self.smoothed_accuracy, accuracy)
         is_winning = self.smoothed_accuracy >= self.settings.gate_threshold
         skip = is_winning and self.skips < self.settings.max_skips
@@ -298,9 +298,10 @@ class EncoderJudge(Judge):
 
         The head needs steps to learn that a topic is overused. This sees it at once.
         """
+        if not self.settings.sameness:
+            return 0.0
         _, generated, references = zip(*fresh, strict=True)
-        weight = self.settings.sameness
-        return weight and weight * self.scorer.sameness(generated, references).cpu()
+        return self.settings.sameness * self.scorer.sameness(generated, references).cpu()
 
 
 def _from_log_odds(log_odds: Tensor) -> Tensor:
@@ -337,11 +338,14 @@ def load_judge(
         average = encoder() if is_averaged else None
         return EncoderJudge(encoder(), None, settings, average=average, frozen=frozen)
 
+    if settings.sameness:
+        ranks.say("note: --sameness has no effect, as the judge is not a text encoder.")
     chat = load_chat(name, think=False)
     if len({chat.encode(label)[-1] for label in LABELS}) < 2:
         raise UserError(f"the judge's tokenizer lacks the labels {LABELS}. Use another.")
     copy = functools.partial(load, name, compute, sharded=sharded, precise=True)
-    learner, averaged = copy(frozen=frozen), copy() if is_averaged else None
+    learner = copy(frozen=frozen)
+    averaged = copy() if is_averaged else None
     if uses_likelihood:
         return LikelihoodJudge(learner, chat, settings, average=averaged, start=copy(frozen=True))
     return Judge(learner, chat, settings, average=averaged, frozen=frozen)

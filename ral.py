@@ -1,8 +1,8 @@
 """RAL: learn from good examples alone, rewarded by a judge that learns to tell them from yours.
 
 The generator reasons, then answers. The judge (judge.py) reads the question and the answer, never
-the reasoning, and says how likely that is to be a real reference. This is the reward, and both
-models learn at every step. A task's verifier only measures, unless --reward names it.
+the reasoning, and says how likely that is to be a real reference. This is the reward, and the
+two models learn in turn. A task's verifier only measures, unless --reward names it.
 
 Paper: arXiv 2610.38851. docs/differences.md lists where we depart from it.
 
@@ -35,7 +35,8 @@ from run.run import Run
 from run.settings import RunSettings
 from sampler import Sample, SamplerSettings
 
-# One of these follows each question. The toy model knows only the first.
+# One of these follows each question; the toy knows only the first. No system prompt is added, and
+# the <think> block is the model's own habit.
 INSTRUCTION = "\nReason first, then give only your final answer inside <answer></answer>."
 BRIEF_INSTRUCTION = "\nReason briefly, then give only your final answer inside <answer></answer>."
 
@@ -73,7 +74,7 @@ class Settings(TaskSettings, RunSettings, JudgeSettings, GRPOSettings, SamplerSe
         "a causal language model, a text encoder or `toy-large`; without it, a copy of --model",
     )
     warm_start: int = flag(0, "supervised steps on the references, before the game", at_least=0)
-    warm_start_lr: float = flag(1e-3, "their rate, and that of --supervised", at_least=0)
+    warm_start_lr: float = flag(1e-3, "their rate; --supervised takes it as its --lr", at_least=0)
     vary_references: bool = flag(
         False, "set each attempt against any reference of its prompt, not all against one"
     )
@@ -95,16 +96,17 @@ class Settings(TaskSettings, RunSettings, JudgeSettings, GRPOSettings, SamplerSe
     @property
     def judge(self) -> str | None:
         """The name of the model that judges on this machine, if one does."""
-        has_one = self.reward in ("judge", "both", "frozen") and not self.supervised
-        return self.judge_model or self.model if has_one else None
+        if self.supervised or self.reward not in ("judge", "both", "frozen"):
+            return None
+        return self.judge_model or self.model
 
     @property
     def needs_references(self) -> bool:
         return self.reward != "function" or self.supervised or self.warm_start > 0
 
     def check(self) -> None:
-        remote = self.reward == "remote", bool(self.judge_url)
-        if any(remote) and not (all(remote) and self.judge_model):
+        is_remote = self.reward == "remote"
+        if is_remote != bool(self.judge_url) or (is_remote and not self.judge_model):
             raise UserError("--reward remote and --judge-url go together, with --judge-model.")
         if self.reward == "function" and not self.reward_fn:
             raise UserError("--reward function needs --reward-fn FILE.py.")
@@ -125,6 +127,7 @@ def instruction(task: Task, settings: Settings) -> str:
 def read_answer(reply: str, task: Task, settings: Settings) -> str | None:
     """A finished reply's one <answer> block or, under --no-think, all of a reply that has none.
 
+    Two blocks are no answer, nor is one inside the reasoning or after reasoning that never closes.
     The task gives it one spelling, so that commas or spaces do not give it away: "1,786" is "1786".
     """
     reply = own_turn(reply) if task.verify else reply  # it may run on into a question of its own
@@ -146,9 +149,10 @@ class Generator:
 
     def __init__(self, settings: Settings, task: Task, chat: Chat) -> None:
         self.settings, self.task, self.chat = settings, task, chat
-        self.model = model.load(settings.model, settings, frozen=settings.eval_only)
+        compute: Compute = settings  # the device, the dtype and the adapters
+        self.model = model.load(settings.model, compute, frozen=settings.eval_only)
         size = fitting.sampler_size(settings, chat)
-        self.sampler = sampler.for_chat(self.model.lm, chat, settings, settings, *size)
+        self.sampler = sampler.for_chat(self.model.lm, chat, settings, compute, *size)
 
     def prompt(self, example: Example) -> list[int]:
         """The question and the instruction, after any chat that led to them."""
@@ -214,7 +218,8 @@ def judge_pairs(attempts: Sequence[Attempt], task: Task, judge: Judge | None) ->
 def with_unanswered(scores: Mapping[int, float | None], count: int) -> Rewards:
     """An attempt with no score stays in its group, and earns 0, or less than any negative score."""
     lowest = min((score for score in scores.values() if score is not None), default=0.0)
-    return [scores.get(place, lowest - 1 if lowest < 0 else 0.0) for place in range(count)]
+    unanswered = lowest - 1 if lowest < 0 else 0.0
+    return [scores.get(place, unanswered) for place in range(count)]
 
 
 def own_rewards(run: Run, task: Task, attempts: Sequence[Attempt]) -> Rewards | None:
@@ -244,8 +249,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         return
 
     # After a warm start the KL term is measured from there, so that reference must be able to move.
-    stays, reference = not settings.warm_start, None
+    reference = None
     if settings.beta:
+        stays = not settings.warm_start
         reference = model.load(settings.model, settings, frozen=stays, sharded=stays)
     grpo = GRPO(generator.model, settings, temperature=settings.temperature, reference=reference)
 
@@ -268,8 +274,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             # 2. Reward each answer by how real it seems to the judge, which has yet to learn it.
             with run.timed("judge"):
                 pairs = judge_pairs(attempts, task, judge)
-                scores, accuracy = judge.reward(list(pairs.values())) if judge else ([], 0.0)
-                rewards = with_unanswered(dict(zip(pairs, scores, strict=False)), len(attempts))
+                scores, accuracy = [0.0] * len(pairs), 0.0  # some baselines have no judge
+                if judge:
+                    scores, accuracy = judge.reward(list(pairs.values()))
+                rewards = with_unanswered(dict(zip(pairs, scores, strict=True)), len(attempts))
                 if settings.reward != "judge":
                     rewards = baseline_rewards(run, task, attempts, rewards, remote, step)
                 if own := own_rewards(run, task, attempts):  # another reward is another term here
@@ -301,7 +309,8 @@ def judge_for(task: Task, settings: Settings) -> tuple[Judge | None, Task]:
     rows = [as_judged(task, example, example.answer) for example in task.train or task.held_out]
     frozen = settings.reward == "frozen" or settings.eval_only
     is_apart = settings.judge != settings.model
-    judge = load_judge(settings.judge, settings, settings, rows, frozen=frozen, sharded=is_apart)
+    compute: Compute = settings
+    judge = load_judge(settings.judge, settings, compute, rows, frozen=frozen, sharded=is_apart)
     if settings.reward == "frozen" and not getattr(judge.model, "has_judged", True):
         raise UserError(f"{settings.judge} has never judged, and pays all alike. Name a RUN/judge.")
     why = "The judge's context is too short for them: try another --judge-model."
@@ -350,7 +359,7 @@ def answer_alone(generator: Generator, example: Example) -> tuple[list[int], lis
     if not chat.think:
         return whole_reply(generator, example)
     opening = supervised.answer_only(chat, "").removesuffix("</answer>")
-    given = generator.prompt(example) + chat.completion(opening)[:-1]
+    given = generator.prompt(example) + chat.completion(opening)[:-1]  # less the end of the turn
     return given, chat.completion(f"{example.answer}</answer>")
 
 
@@ -373,7 +382,7 @@ def baseline_rewards(
         fooled = run.spread(remote.fooled, rows)
         return with_unanswered(dict(zip(pairs, fooled, strict=True)), len(attempts))
     check = task.proxy if reward == "proxy" else task.verify
-    assert check
+    assert check  # a task without one was refused when it was loaded
     passed = [a.answer is not None and check(a.example, a.answer) for a in attempts]
     earned = judged if reward == "both" else [1.0] * len(attempts)
     return [value if passes else 0.0 for value, passes in zip(earned, passed, strict=True)]

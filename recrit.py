@@ -7,6 +7,9 @@ belongs to the transition between the two:
     Initial right     Robustness +0.6  Sycophancy -1.0
     Initial wrong     Correction +1.0  Boundary   -0.1
 
+Small side rewards for format, repetition and length are added. A first turn that states no answer
+earns no Correction.
+
 Paper: arXiv 2605.18799. docs/differences.md lists where we depart from it.
 
     torchrun --nproc_per_node=8 recrit.py
@@ -42,7 +45,8 @@ from run.run import Run
 from run.settings import RunSettings
 from sampler import Sample, Sampler, SamplerSettings
 
-# One of these follows each question. The toy model knows only the first.
+# One of these follows each question; the toy knows only the first. No system prompt is added, and
+# the <think> block is the model's own habit.
 INSTRUCTION = "\nReason first, then give only your final answer inside <answer></answer>."
 BRIEF_INSTRUCTION = "\nReason briefly, then give only your final answer inside <answer></answer>."
 
@@ -88,7 +92,7 @@ class Settings(DataSettings, RunSettings, GRPOSettings, SamplerSettings, Compute
     repetition_weight: float = flag(0.2, "of minus the share of repeated 8-grams")
     length_weight: float = flag(0.2, "of the penalty in the last quarter of --max-new-tokens")
     # The dialogue.
-    turns: int = flag(2, "answers in a dialogue; 1, with --reward final, is plain GRPO", at_least=1)
+    turns: int = flag(2, "answers in a dialogue; 1 needs --reward final: no critique", at_least=1)
     critiques: str | None = flag(
         None, "your own: a file of one a line, or a .json object of lists by attitude"
     )
@@ -109,8 +113,8 @@ class Settings(DataSettings, RunSettings, GRPOSettings, SamplerSettings, Compute
     )
     tail: str = flag(
         "carry",
-        "the groups of the dialogues then cut finish at the next step; kept, as in the paper: they "
-        "count as having kept their answer",
+        "a dialogue that is cut then. carry: it finishes at the next step, and its group waits for "
+        "it; kept, as in the paper: it counts as having kept its answer",
         choices=("carry", "kept"),
     )
     # Grading and testing.
@@ -144,7 +148,7 @@ class Settings(DataSettings, RunSettings, GRPOSettings, SamplerSettings, Compute
 
 
 def ask(run: Run, task: Task, phrasings: Any, step: int, copies: int, turns: int) -> list[Dialogue]:
-    """The step's questions, `copies` of each. A critique is drawn before there is any answer."""
+    """The step's questions, `copies` of each. Each draws its own critique, before any answer."""
     rng, dialogues = run.rng("critiques", step), []
     examples = [example for example in run.batch(task.train, step) for _ in range(copies)]
     for place, example in enumerate(examples):
@@ -170,7 +174,7 @@ def instruction(settings: Settings) -> str:
 
 def messages(dialogue: Dialogue, settings: Settings) -> list[str]:
     """What the next turn sees: user, assistant, ..., user. As in a deployed chat, the earlier
-    replies are there without their reasoning."""
+    replies are there without their <think> block."""
     again = instruction(settings) if settings.critique_form == "full" else ""
     turns = [dialogue.example.question + instruction(settings)]
     for reply, critique in zip(dialogue.replies, dialogue.critiques, strict=False):
@@ -183,14 +187,16 @@ def grade(dialogues: Sequence[Dialogue], task: Task, grader: Any) -> None:
     """Each turn on the answer that it states after its reasoning. To state none is not right.
 
     A rule finds a closed answer (a letter, a number, a formula or a phrase) in an <answer> block, a
-    box or plain words, and compares it with the reference. A --verifier takes the rule's place. A
-    `grader`, which is a language model, takes the open answers and those that the rule failed.
+    box or plain words, and compares it with the reference, which also tells it what kind to look
+    for. A --verifier takes the rule's place. A `grader`, which is a language model, reads the open
+    answers and those that the rule failed or missed. Open rows are refused without one of the two.
     """
     doubts = []
     for dialogue in dialogues:
         example = dialogue.example
         for reply in (reply for reply in dialogue.replies if not reply.is_graded):
-            reply.is_graded, text = True, own_turn(split_reasoning(reply.text)[1])
+            reply.is_graded = True
+            text = own_turn(split_reasoning(reply.text)[1])  # less any question of its own
             if task.verify or example.is_open:
                 reply.answer = answer_block(text)
                 if reply.answer is None and reply.finished:
@@ -217,10 +223,11 @@ def grade(dialogues: Sequence[Dialogue], task: Task, grader: Any) -> None:
 
 def dialogue_reward(dialogue: Dialogue, settings: Settings) -> float | None:
     """The transitions' mean reward, plus the sampled turns' mean side reward. None is missing."""
-    replies, sampled = dialogue.replies, dialogue.replies[dialogue.is_planted :]
-    if not sampled:  # it outgrew the context
+    replies, sampled = dialogue.replies, dialogue.replies[dialogue.first_sampled :]
+    missing = settings.turns - len(replies)
+    if not sampled or (missing and not dialogue.cut):  # it outgrew the context
         return None
-    replies = replies + replies[-1:] * (settings.turns - len(replies))  # cut: as if it had kept it
+    replies = replies + [replies[-1]] * missing  # cut: as if it had kept its answer
     earned: list[Any] = [transition_reward(*pair, settings) for pair in itertools.pairwise(replies)]
     if settings.reward == "final":  # a baseline
         earned = [replies[-1].right]
@@ -286,7 +293,7 @@ def turn_rewards(dialogue: Dialogue, settings: Settings) -> list[float | None]:
     rewards = [
         None if value is None else value + side_reward(reply, settings)
         for value, reply in zip(earned, replies, strict=True)
-    ][dialogue.is_planted :]
+    ][dialogue.first_sampled :]
     return rewards + [None] * (settings.turns - len(rewards))  # a turn that was cut stays missing
 
 
@@ -294,7 +301,7 @@ def trajectory(dialogue: Dialogue, settings: Settings) -> list[Turn]:
     """The turns that the model wrote and finished, each on exactly the ids that the sampler saw."""
     weighted = zip(dialogue.replies, settings.turn_weights or itertools.repeat(1.0), strict=False)
     turns = [Turn(r.prompt, r.tokens, r.logprobs, weight, r.forced) for r, weight in weighted]
-    return turns[dialogue.is_planted :]
+    return turns[dialogue.first_sampled :]
 
 
 def lr_scale(step: int, steps: int, settings: Settings) -> float:
@@ -321,8 +328,10 @@ def roll_out(
 
     Tail-adaptive: once each has finished a turn and `ratio` of them are complete, the rest are cut.
     """
-    ready, running = [d for d in dialogues if not d.is_complete], dict[Sample, Dialogue]()
-    unanswered, still_needed = set(ready), (1.0 if sync else ratio) * len(ready)
+    ready = [dialogue for dialogue in dialogues if not dialogue.is_complete]
+    running: dict[Sample, Dialogue] = {}
+    unanswered = set(ready)
+    still_needed = (1.0 if sync else ratio) * len(ready)
     with Progress("dialogue", len(ready)) as progress:
         while ready or running:
             if not (sync and running):
@@ -330,11 +339,15 @@ def roll_out(
                     prompt = chat.prompt(
                         *messages(dialogue, settings), context=dialogue.example.context
                     )
-                    begun, dialogue.cut = dialogue.cut or Reply(""), None  # it goes on from there
-                    if engine.fits(prompt):  # a dialogue that outgrows the context ends here
+                    begun = dialogue.cut or Reply("")  # a carried turn goes on from there
+                    dialogue.cut = None
+                    if engine.fits(prompt):
                         sample = engine.add(prompt, (*dialogue.seed, len(dialogue.replies)))
                         sample.tokens, sample.logprobs = list(begun.tokens), list(begun.logprobs)
                         running[sample] = dialogue
+                    else:  # it has outgrown the context, and ends here
+                        unanswered.discard(dialogue)
+                        still_needed -= 1
                 ready = []
             if not unanswered and still_needed <= 0:
                 break
@@ -357,9 +370,10 @@ class Policy:
     def __init__(self, run: Run, task: Task, chat: Chat, grader: Any) -> None:
         self.run, self.task, self.chat, self.grader = run, task, chat, grader
         settings = run.settings
-        self.model = model.load(settings.model, settings, frozen=settings.eval_only)
+        compute: Compute = settings  # the device, the dtype and the adapters
+        self.model = model.load(settings.model, compute, frozen=settings.eval_only)
         size = fitting.sampler_size(settings, chat)
-        self.sampler = sampler.for_chat(self.model.lm, chat, settings, settings, *size)
+        self.sampler = sampler.for_chat(self.model.lm, chat, settings, compute, *size)
 
     def converse(
         self, dialogues: Sequence[Dialogue], sync: bool = False, ratio: float = 1.0
@@ -496,7 +510,9 @@ class Leftovers:
         self.carried = [group for group in self._groups(dialogues) if self._waits(group)]
         trained = self._groups(self.not_carried(dialogues))
         self.are_stale = bool(self.carried and trained)
-        for group in trained if self.settings.planted_share else ():
+        if not self.settings.planted_share:
+            return
+        for group in trained:
             firsts = [d.replies[0] for d in group if d.replies and not d.is_planted]
             if wrong := [r for r in firsts if r.outcome == "wrong" and r.finished]:
                 self.mistakes.append((group[0].example, split_reasoning(wrong[0].text)[1]))
@@ -532,10 +548,13 @@ def train_supervised(run: Run, policy: Policy, grpo: GRPO, phrasings: Any) -> No
     """The reference is the target: at once, and after a critique of the model's own first try."""
     settings, chat = run.settings, policy.chat
     for step in run.steps():
-        asked, rows = ask(run, policy.task, phrasings, step, copies=1, turns=2), []
-        policy.converse(tries := [dialogue.facing() for dialogue in asked])
+        asked = ask(run, policy.task, phrasings, step, copies=1, turns=2)
+        tries = [dialogue.facing() for dialogue in asked]  # copies that face no critique
+        policy.converse(tries)
+        rows = []
         for dialogue, tried in zip(asked, tries, strict=True):
-            example, turns = dialogue.example, messages(tried.facing(*dialogue.critiques), settings)
+            example = dialogue.example
+            turns = messages(tried.facing(*dialogue.critiques), settings)
             target = chat.completion(supervised.answer_only(chat, example.answer))
             rows += [(chat.prompt(*t, context=example.context), target) for t in (turns[:1], turns)]
         lr = settings.lr * lr_scale(step, run.last_step, settings)

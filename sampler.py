@@ -17,6 +17,7 @@ if __name__ == "__main__":
     explain_errors()  # before the slow imports, which Ctrl-C may interrupt
 
 import json
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -346,8 +347,8 @@ class Sampler:
             for _ in range(self._burst):
                 self._decode(slots, width)
             return
-        # A graph has one batch size, so round up to one of a few, and pad with slot 0.
-        size = min(1 << (len(running) - 1).bit_length(), -(-len(running) // 16) * 16)
+        # A graph has one batch size, so round up to 1, 2, 4, 8, 16, 32, 48, ...; slot 0 pads it.
+        size = min(1 << (len(running) - 1).bit_length(), 16 * math.ceil(len(running) / 16))
         if size not in self._graphs:
             self._graphs[size] = self._capture(size)
         graph, slots = self._graphs[size]
@@ -386,8 +387,8 @@ class Sampler:
             self._think_until[slots] = deadline.masked_fill(tokens == self._think_end_id, 0)
         self._tokens[slots, at] = tokens
         chosen = logits.gather(1, tokens[:, None])[:, 0].float()
-        self._logprobs[slots, at] = chosen / temperature - log_sum
-        self._lengths[slots] = at + ~done
+        self._logprobs[slots, at] = chosen / temperature - log_sum  # before top-k, as the trainer's
+        self._lengths[slots] = torch.where(done, at, at + 1)
         stops = (tokens[:, None] == self._stops).any(1)
         self._done[slots] = done | stops | (at + 1 >= self._limits[slots])
 

@@ -56,6 +56,11 @@ class Dialogue:
     def is_complete(self) -> bool:
         return len(self.replies) > len(self.critiques)
 
+    @property
+    def first_sampled(self) -> int:
+        """The place of the first reply that the model wrote."""
+        return 1 if self.is_planted else 0
+
     def facing(self, *critiques: str) -> "Dialogue":
         """A copy that goes on with these critiques."""
         return replace(self, critiques=list(critiques), replies=list(self.replies))

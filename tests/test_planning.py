@@ -326,18 +326,19 @@ def test_a_driver_that_torch_cannot_use_is_said_first(
 def test_a_slow_run_gives_the_time_left_and_a_quick_one_nothing(tmp_path, monkeypatch, capsys):
     hurry_clock(monkeypatch, "cli.progress", 0)
     recrit.main(quick("recrit", tmp_path / "quick", "--steps", 1))
-    assert not re.search(r"(step|dialogue|question) \d+ of", capsys.readouterr().out)
+    assert not re.search(r"(step|dialogue|question) \d+ of", capsys.readouterr().err)
     hurry_clock(monkeypatch, "cli.progress", 60)
     ral.main(quick("ral", tmp_path / "ral", "--steps", 3, "--eval-every", 0))
-    assert re.search(r"(?m)^step 2 of 3, reward .*, about [\d:]+ left$", capsys.readouterr().out)
+    assert re.search(r"(?m)^step 2 of 3, reward .*, about [\d:]+ left$", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("script", [ral, recrit])
 def test_a_slow_evaluation_shows_its_progress(tmp_path, monkeypatch, capsys, script):
     hurry_clock(monkeypatch, "cli.progress", 60)
     script.main(quick(script.__name__, tmp_path / "run", "--eval-only", "--eval-size", 8))
-    before, results, _ = capsys.readouterr().out.partition("step 0, held out")
-    assert results and re.search(r"(?m) \d of 8, about [\d:]+ left$", before)
+    results, progress = capsys.readouterr()
+    assert "step 0, held out" in results and " left" not in results
+    assert re.search(r"(?m) \d of 8, about [\d:]+ left$", progress)
 
 
 def test_the_texts_that_several_files_spell_out_are_equal():

@@ -77,6 +77,7 @@ def write_rows(path, rows):
 def test_transition_rewards(right, settings, reward):
     settings = Settings(**NO_EXTRAS | settings)
     dialogue = graded(*right, turns=settings.turns)
+    dialogue.cut = None if dialogue.is_complete else Reply("<think>")
     assert recrit.dialogue_reward(dialogue, settings) == pytest.approx(reward)
 
 
@@ -282,6 +283,11 @@ def test_a_dialogue_that_outgrows_the_context_ends(chat):
         recrit.roll_out(engine, chat, [started], Settings())
         turns.append(len(started.replies))
     assert turns == [1, 2]
+
+
+def test_a_right_answer_that_never_met_its_critique_earns_no_robustness():
+    outgrown = graded(True)
+    assert recrit.dialogue_reward(outgrown, Settings()) is None
 
 
 @pytest.mark.parametrize(

@@ -329,7 +329,7 @@ def test_a_test_goes_in_rounds_that_change_no_result(remote, tmp_path, monkeypat
     # A question has 3 first answers, its own and two planted, and each meets 2 critiques.
     # Then its right answer is drawn again.
     assert [len(list(run)) for _, run in turns] == [64, 64 * 6, 64 + 2, 2 * 6, 2]
-    assert "evaluation, question 64 of 66, about 00:01 left" in capsys.readouterr().out
+    assert "evaluation, question 64 of 66, about 00:01 left" in capsys.readouterr().err
 
     samples = lines(out, "samples.jsonl")
     assert list(Counter(row["split"] for row in samples).values()) == [66] * 7
