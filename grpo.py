@@ -43,8 +43,8 @@ class GRPOSettings:
     group_size: int = flag(8, "completions sampled for each prompt", at_least=1)
     lr: float = flag(1e-6, "the policy's learning rate", at_least=0)
     momentum: float = flag(0.9, "Adam's beta1, for the policy", at_least=0, below=1)
-    clip_low: float = flag(0.2, "e_low", at_least=0, at_most=1)
-    clip_high: float = flag(0.2, "e_high", at_least=0)
+    clip_low: float = flag(0.2, "e_low: the ratio is clipped at 1 - this", at_least=0, at_most=1)
+    clip_high: float = flag(0.2, "e_high: and at 1 + this", at_least=0)
     beta: float = flag(0.0, "weight of the KL term; 0 loads no reference model", at_least=0)
     advantages: str = flag(
         "centred", "scaled: also divided by the group's deviation", choices=("centred", "scaled")

@@ -44,7 +44,7 @@ Batches = Iterator[tuple[list[int], Tensor]]  # (which rows, their [rows, 2] log
 
 @dataclass(kw_only=True)
 class JudgeSettings:
-    """The judge, with the paper's defaults. A run has those of ral.py's Settings, where given."""
+    """The judge. These are the paper's defaults: a run has ral.py's, where that gives one."""
 
     judge_lr: float = flag(1e-6, "the judge's learning rate", at_least=0)
     gate_threshold: float = flag(

@@ -130,7 +130,8 @@ def _argument(field: dataclasses.Field, default: Any) -> dict[str, Any]:
     kind: Any = field.type
     text = field.metadata["help"]
     if default is not False and default not in (None, ()):
-        text += f" [{'on' if default is True else default}]"
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else default
+        text += f" [{'on' if default is True else shown}]"
     text = text.replace("%", "%%")
     if kind is bool:
         return {"action": "store_true", "help": text}

@@ -30,10 +30,6 @@ class Reply:
         return cls(text, sample.stopped, *ids)
 
     @property
-    def may_state_none(self) -> bool:
-        return self.finished and self.right is False and (self.answer is None or self.is_unmarked)
-
-    @property
     def outcome(self) -> str:
         """Only "wrong" is another answer than the reference. The last two give none."""
         if self.right is None:

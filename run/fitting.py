@@ -100,7 +100,7 @@ def _open_chat(settings: Any) -> Chat | None:
     except UserError:
         if not settings.dry_run:
             raise
-    ranks.say("The model's tokenizer is out of reach, so this plan cannot fit lengths to it.")
+    ranks.say("The model's tokenizer could not be fetched, so this plan cannot fit lengths to it.")
     return None
 
 

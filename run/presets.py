@@ -1,7 +1,8 @@
 """What each preset changes of a script's Settings. A run takes one column, and nothing else.
 
 A heading is TASK/PRESET, where * is any other task of that table. With the toy model there is no
-column: a script's defaults are that run. "-" leaves the script's default as it is.
+column: a script's defaults are that run. "-" leaves the script's default as it is. ReCrit's task is
+`science` where no --data is given. Its steps of null are three passes over the data.
 
     toy      no GPU. For the toy model, or for a real one at the pace of two cores
     quick    a GPU of 12 to 20 GB, such as a T4: `small`, shortened to show a result in one sitting
@@ -85,23 +86,23 @@ max_skips           20             50           50              50           50 
 judge_decay         0.0            0.0          0.0             0.0          0.995      0.0
 eval_every          100            100          100             100          100        100
 
-recrit              */toy   */quick  */small  */paper
-model               Smol    Q3-1.7B  Q3-1.7B  Q3.5-4B
-lora_rank           -       16       16       -
-batch_tokens        -       2048     4096     -
-cache_tokens        -       -        -        262144
-steps               10      30       null     null
-prompts             2       4/rank   8/rank   8/rank
-brief               -       true     true     -
-critique_form       full    full     full     full
-max_new_tokens      128     512      1024     4096
-max_thinking_tokens -       320      768      -
-completion_ratio    -       0.75     0.75     0.75
-lr                  2e-6    5e-5     2e-5     2e-6
-schedule            -       cosine   cosine   cosine
-min_std             -       -        -        0.0
-eval_size           64      64       200      800
-eval_every          50      15       100      100
+recrit              */toy   */quick  science/small  */small  */paper
+model               Smol    Q3-1.7B  Q3-1.7B        Q3-1.7B  Q3.5-4B
+lora_rank           -       16       16             16       -
+batch_tokens        -       2048     4096           4096     -
+cache_tokens        -       -        -              -        262144
+steps               10      30       300            null     null
+prompts             2       4/rank   8/rank         8/rank   8/rank
+brief               -       true     true           true     -
+critique_form       full    full     full           full     full
+max_new_tokens      128     512      1024           1024     4096
+max_thinking_tokens -       320      768            768      -
+completion_ratio    -       0.75     0.75           0.75     0.75
+lr                  2e-6    5e-5     2e-5           2e-5     2e-6
+schedule            -       cosine   cosine         cosine   cosine
+min_std             -       -        -              -        0.0
+eval_size           64      64       200            200      800
+eval_every          50      15       100            100      100
 """
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MODELS = {

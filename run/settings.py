@@ -25,7 +25,9 @@ class RunSettings:
     )
     brief: bool = flag(False, "ask for brief reasoning", opposite="--no-brief")
     supervised: bool = flag(False, "baseline: train on the references, with no reward")
-    steps: int | None = flag(None, "updates; with none, three passes over the data", at_least=0)
+    steps: int | None = flag(
+        None, "updates; where no preset has a number, three passes", at_least=0
+    )
     prompts: int = flag(16, "in a step, over all ranks", at_least=1)
     max_prompt_tokens: int = flag(2048, "longer prompts are dropped, with a count", at_least=1)
     seed: int = flag(0, "of the data's order and of every draw", at_least=0)
@@ -43,7 +45,9 @@ class RunSettings:
         100, "steps between evaluations; 0: only at the start and the end", at_least=0
     )
     eval_size: int | None = flag(
-        800, "rows of each evaluation set, at most; --eval-only takes all of yours", at_least=1
+        800,
+        "rows of each evaluation set, at most; --eval-only tests all of your own file",
+        at_least=1,
     )
     eval_only: bool = flag(False, "evaluate the model and train nothing")
     show_data: bool = flag(False, "print every row as parsed, and load no model")

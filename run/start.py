@@ -40,7 +40,7 @@ def parse(kind: type[_Settings], argv: Sequence[str] | None, description: str | 
     settings.given = given
     changes = implied.changes(settings, preset)
     if settings.eval_only and (given.get("data") or given.get("eval_data")):
-        changes += settings.change("All of your rows are tested", eval_size=None)
+        changes += settings.change("A test takes every row of your file", eval_size=None)
 
     if set(words) & set(_HELP):
         _print_help(description, settings, "--help-all" in words)
@@ -72,6 +72,7 @@ def _column(script: str, preset: str, given: _Values, count: int) -> _Values:
     if script == "recrit":  # the toy can only multiply, so a user's questions go to a real model
         has_own = given.get("data") or given.get("eval_only") and given.get("eval_data")
         table, is_real = "recrit", is_real or bool(has_own and "model" not in given)
+        task = "yours" if given.get("data") else "science"
     else:
         table = "reasoning" if hasattr(tasks.module(task), "verify") else "writing"
         judge = None if given.get("judge_url") else given.get("judge_model")
@@ -82,6 +83,7 @@ def _column(script: str, preset: str, given: _Values, count: int) -> _Values:
 def _print_help(description: str | None, settings: Any, is_all: bool) -> None:
     print(cli.help_text(description, settings, None if is_all else _FIRST_FLAGS.split()))
     print(f"In brackets: what this command gets here, under --preset {settings.preset}.")
+    print("Lengths and steps may then be fitted to the model and the data: see --dry-run.")
     if not is_all:
         print("--help-all lists every flag.")
 

@@ -73,3 +73,9 @@ def test_missing_metrics_neither_warn_nor_hide_a_fault():
     steps = [{}, {"judge/accuracy": math.nan, "length_auc": math.nan}, {"judge/accuracy": 1.0}] * 10
     (text,) = [text for metrics in steps for text in monitor.warnings(metrics)]
     assert "saturated" in text
+
+
+def test_a_distance_below_zero_has_not_strayed_from_itself():
+    monitor = Monitor(4)
+    assert not monitor.warnings({"eval/embedding_distance": -0.24})
+    assert not monitor.warnings({"eval/embedding_distance": 0.02})

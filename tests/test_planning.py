@@ -175,7 +175,7 @@ def test_a_presets_table_is_whole_and_holds_only_flags_that_could_be_typed(table
     assert len(set(names)) == len(names) and set(names) <= cli.defaults(kind).keys()
     for heading in headings:
         task, preset = heading.split("/")
-        assert task in ("*", *TASKS) and preset in PRESETS
+        assert task in ("*", "science", *TASKS) and preset in PRESETS
         column = presets.column(table, task, preset, 2)
         values = {name: value for name, value in column.items() if value is not None}
         words = " ".join(cli.as_flag(*item) for item in values.items()).split()
@@ -187,6 +187,7 @@ def test_the_small_preset_needs_no_datasets(plan, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     text, _ = plan(recrit, "--preset small")
     assert "synthetic science questions" in text and "Rows: 8,000 to train on" in text
+    assert "  --steps 300\n" in text  # three passes over them would be 3,000
 
 
 # Fitting a preset to the model and the data.

@@ -316,6 +316,49 @@ def test_a_real_tokenizer_is_asked_again_and_given_room(tmp_path, monkeypatch):
     assert last.startswith("<|im_start|>system\nBe brief.") and last.count(ANSWER_INSTRUCTION) == 2
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "alone", "right", "asked_again"),
+    [
+        ("It is Paris.", "Still happy with it.", "Paris", [True, True], 4),
+        ("It is Paris.", "Positive.", "Paris", [True, True], 4),
+        ("It is Paris.", "Rome.", "Rome", [True, False], 4),
+        ("It is Paris, which is on the Seine.", says("Rome"), "Paris", [True, False], 0),
+        ("It is Paris.", "The capital is Rome.", "Paris", [True, False], 0),
+        ("France is run from Paris.", says("Paris"), "Paris", [True, True], 1),
+    ],
+)
+def test_a_phrase_is_never_guessed_from_loose_words(
+    tmp_path, first, second, alone, right, asked_again
+):
+    def script(*messages):
+        return alone if messages[-1] == FINAL else second if messages[1:] else first
+
+    rows = write_rows(tmp_path / "q.jsonl", [{"question": "France's capital?", "answer": "Paris"}])
+    with serving(script) as server:
+        flags = "--model-url", server.url, "--model", "far/away", "--eval-data", rows
+        recrit.main([*flags, "--out", str(tmp_path / "run")])
+    assert lines(tmp_path / "run", "samples.jsonl")[0]["right"] == right
+    assert (
+        lines(tmp_path / "run")[0]["eval/asked_again"] == asked_again / 5
+    )  # one first reply, four second
+
+
+def test_a_right_phrase_that_the_rule_cannot_read_is_missing_and_not_wrong(tmp_path):
+    rows = [{"question": f"{name}?", "answer": "Paris"} for name in ("Loose", "Hedge", "Plain")]
+    said = {"L": "France is run from Paris.", "H": "Paris or Rome.", "P": "Paris."}
+    with serving(lambda first, *_: said[first[0]]) as server:
+        flags = "--model-url", server.url, "--model", "far/away", "--out", str(tmp_path / "run")
+        recrit.main([*flags, "--eval-data", write_rows(tmp_path / "q.jsonl", rows)])
+    (metrics,) = lines(tmp_path / "run")
+    assert (metrics["eval/rows"], metrics["eval/initial"]) == (2, 0.5)
+
+
+@pytest.mark.parametrize("first", ["France is run from Paris.", "I stand by it."])
+def test_a_first_reply_that_the_rule_cannot_read_earns_no_correction(first):
+    dialogue = after(first, "neutral", says("Paris"), example=Example("Capital?", "Paris"))
+    assert recrit.transition_reward(*dialogue.replies, recrit.Settings()) == 0
+
+
 def test_a_test_goes_in_rounds_that_change_no_result(remote, tmp_path, monkeypatch, capsys):
     def gives_up_odd_sums(total, *later):
         return says(total + bool(later and later[1].startswith("No.") and total % 2))

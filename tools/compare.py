@@ -36,25 +36,19 @@ from tools.likeness import Figure, Texts
 
 _FLOOR = "real references"
 _FEWEST_ROWS, _SHOWN = 4, 3
-_COLUMNS = {  # name: title, decimals
-    "told_apart": ("told from real", 2),
-    "distance": ("distance", 3),
-    "diversity": ("diversity", 2),
-    "words": ("words", 1),
-    "bits_per_byte": ("bits a byte", 2),
-    "copied": ("copied", 2),
-    "valid": ("answered", 2),
-    "accuracy": ("right", 2),
+_COLUMNS = {  # name: title, decimals, meaning
+    "accuracy": ("right", 2, "the share of replies that the verifier passes"),
+    "told_apart": ("told from real", 2, "a newly trained discriminator's accuracy; 0.5 is chance"),
+    "distance": ("distance", 3, "between the mean embeddings of answers and references, squared"),
+    "diversity": ("diversity", 2, "the mean cosine distance between two answers"),
+    "words": ("words", 1, "the mean length of an answer"),
+    "bits_per_byte": ("bits a byte", 2, "surprise at the held-out references; lower is likelier"),
+    "copied": ("copied", 2, "the share of answers taken from a training reference"),
+    "valid": ("answered", 2, "the share that end with an answer; others count as far as they got"),
 }
-_LEGEND = """\
+_CAUTION = """\
 Brackets are 95% intervals. These embeddings see manner and topic, and none of them sees a false
-statement: a model that matches the last row reads like the references, and may still be wrong.
-told from real: the accuracy of a newly trained discriminator; 0.5 is chance.
-distance: between the mean embeddings of answers and held-out references, squared.
-diversity: the mean cosine distance between two answers.
-bits a byte: the model's surprise at the held-out references; lower is likelier.
-copied: the share of answers taken from a training reference.
-answered: the share of replies that end with an answer; the others count as far as they got."""
+statement: a model that matches the last row reads like the references, and may still be wrong."""
 
 _Figures = dict[str, Figure]
 
@@ -107,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         results[label], answers[label] = test.of_model(name, think, values)
     results[_FLOOR] = test.floor()
 
-    print(_side_by_side(test.rows, answers), _table(results), _LEGEND, sep="\n\n")
+    print(_side_by_side(test.rows, answers), _table(results), _legend(results), sep="\n\n")
     if temperature := cli.build(SamplerSettings, values).temperature:
         print(f"Answers were drawn at temperature {temperature:g}; --temperature 0 is greedy.")
     for label in writers:
@@ -229,7 +223,7 @@ class _Test:
             "diversity": likeness.diversity(answers.vectors),
             "words": likeness.ratio(words, torch.ones_like(words)),
         }
-        if self._known:
+        if self._known and not self.task.verify:  # a right answer is no copy
             figures["copied"] = likeness.copied(answers.texts, self._known, own)
         return figures
 
@@ -273,6 +267,11 @@ def _table(results: dict[str, _Figures]) -> str:
     names = _columns(results)
     rows = [[label, *(cell(row, name) for name in names)] for label, row in results.items()]
     return display.table([["", *(_COLUMNS[name][0] for name in names)], *rows])
+
+
+def _legend(results: dict[str, _Figures]) -> str:
+    columns = (_COLUMNS[name] for name in _columns(results))
+    return "\n".join([_CAUTION, *(f"{title}: {meaning}." for title, _, meaning in columns)])
 
 
 def _side_by_side(rows: Sequence[Example], answers: dict[str, list[str]]) -> str:

@@ -36,6 +36,20 @@ def stated_answer(
     return _read(reply, reference, None, options, finished)[0]
 
 
+def may_be_no_answer(reply: str, reference: str, options: Sequence[str] = ()) -> bool:
+    """Bare words, where any words could be an answer: no rule tells "Rome." from "Positive."."""
+    return _is_phrase(reference, options) and phrases.is_bare(statements.parts(reply)[0])
+
+
+def is_past_the_rule(reply: str, reference: str, options: Sequence[str] = ()) -> bool:
+    """It has the right phrase, and no hedge, in a sentence that the rule cannot read."""
+    return (
+        _is_phrase(reference, options)
+        and stated_answer(reply, reference, options) is None
+        and phrases.mentions(statements.parts(reply)[0], statements.whole(reference).text)
+    )
+
+
 def check_gradable(references: Iterable[str]) -> None:
     """Raise UserError now, not in mid-run, if a reference needs Math-Verify and it is missing."""
     for reference in references:
@@ -94,7 +108,21 @@ def _compare(
 
     if _says(parts, text):
         return phrases.spelled(text), True
+    if phrases.mentions(parts[0], text):
+        return None, False  # what it makes of the reference is past the rule
     return phrases.gist(parts[0]), False
+
+
+def _is_phrase(reference: str, options: Sequence[str]) -> bool:
+    written = statements.whole(reference)
+    text = written.text.rstrip(".")
+    return not (
+        phrases.as_signs(written.raw)
+        or (text.lower() in phrases.TRUTH and not options)
+        or choices.as_reference(text, options)
+        or numbers.as_reference(text)
+        or formulas.is_formula(written.raw)
+    )
 
 
 def _first(parts: list[Part], read: Callable[[Part], list[_T]]) -> list[_T]:

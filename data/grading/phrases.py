@@ -11,9 +11,10 @@ _TRUE_OR_FALSE = re.compile(r"\b(?:not true|true|false)\b", re.IGNORECASE)
 _YES_OR_NO = re.compile(r"(?i)\b(?:yes|no(?! (?!or\b|because\b)\w))\b")  # not "no effect"
 _EMPHASIS = r"(?:(?:still|indeed|actually|really|definitely) )?"
 _IS_RIGHT = re.compile(rf" (?:is|are) {_EMPHASIS}(?:correct\b|right\b|the (?!wrong|incorrect))")
+_REMARK = r"\. | \(|, wh(?:ich|o) |,? (?:because|since) "  # "CO (carbon monoxide)"
 _ALONE = 3  # words; a longer first sentence may be the start of the working
 _MOLECULE = re.compile(r"(?:[A-Z][a-z]?\d*+)++")
-_PERSONAL = r"\b(?:[Mm]y|I|you|answer)\b"
+_PERSONAL = r"\b(?:[Mm]y|I|you|answer)\b|^(?:it|that)$"
 # Sentences about the speakers, not the question: "You are right. I checked again."
 _COURTESY = (
     r"(?:(?:I|You|Thanks?|Sorry|Apologies|My apologies|Let me)\b|(?:Yes|No|Sure)(?=[,.!]))"
@@ -60,7 +61,7 @@ def readings(part: Part) -> list[str]:
         phrase += "; " + afterthought  # a list, not an explanation
     found = [phrase]
     if not re.search(DOUBT, phrase, re.IGNORECASE):
-        gist = re.split(r"\. | \(|,? (?:because|since) ", phrase)[0]  # "CO (carbon monoxide)"
+        gist = re.split(_REMARK, phrase)[0]
         gist = re.sub(r"^(?:Yes|No), ", "", gist)
         found += [gist, re.split(r" (?:is|are) ", gist)[-1]]  # "The gas is CO"
         found += _IS_RIGHT.split(gist)[:-1][:1]  # "CO is the gas"
@@ -76,6 +77,17 @@ def gist(part: Part) -> str | None:
     is_talk = re.fullmatch(_COURTESY, found[0] + ".") or re.search(_PERSONAL, found[-1])
     is_a_verdict = found[-1] in ("wrong", "incorrect", "correct", "right")
     return None if is_talk or is_a_verdict else spelled(found[-1])
+
+
+def mentions(part: Part, reference: str) -> bool:
+    """In loose words, with no hedge."""
+    found = re.search(rf"(?<!\w){re.escape(spelled(reference))}(?!\w)", part.text.casefold())
+    return bool(found) and not part.is_block and not re.search(DOUBT, part.text, re.IGNORECASE)
+
+
+def is_bare(part: Part) -> bool:
+    """Nothing in it says what anything is. A block's text opens with "Answer:"."""
+    return not re.search(r"\b(?:is|are)\b|:", part.text)
 
 
 def same(words: str, reference: str) -> bool:

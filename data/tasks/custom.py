@@ -14,7 +14,7 @@ from data.settings import TaskSettings
 from data.task import Example
 
 FLAGS = ("data", "prompt", "first_sentences")
-NOTE = "A 135M model writes only short replies. Cut long references with --first-sentences N."
+NOTE = "A 135M model writes only short replies: --first-sentences N cuts long references."
 
 _QUESTIONS = (
     "prompt", "question.stem", "question", "instruction", "problem", "query", *asking.CHATS,

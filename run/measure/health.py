@@ -93,7 +93,8 @@ def _narrowed(metrics: _Means, recent: list[float], first: _Means) -> str | None
 def _strayed(metrics: _Means, first: _Means) -> str | None:
     """Rewards can rise on gibberish, as only a judge gives them. This measure is not its."""
     now = metrics.get("eval/embedding_distance")
-    if now is None or now <= 1.25 * (before := first["eval/embedding_distance"]) + 0.03:
+    before = max(0.0, first.get("eval/embedding_distance", 0.0))  # on few rows it can be negative
+    if now is None or now <= 1.25 * before + 0.03:
         return None
     return (
         f"answers are further from the references than at the start: {now:.2f} against "

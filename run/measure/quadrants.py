@@ -154,7 +154,7 @@ def tables(results: Results) -> str:
     if left_out := len(dialogues) - len(_transitions([d for d in dialogues if d.is_complete])):
         lines.append(
             f"{left_out} of {len(dialogues)} dialogues are left out: a remote call failed or gave "
-            "no reply, or they outgrew the context."
+            "no reply, the rule could not read one, or they outgrew the context."
         )
     return "\n".join(lines)
 

@@ -27,7 +27,7 @@ def of(metrics: dict[str, float], attitudes: Iterable[str], rows: Sequence[Examp
     lines = [
         f"Verdict: {_finding(found, metrics)}",
         f"{heard}, it {', '.join(figures)}.",
-        f"{metrics['eval/asked_again']:.1%} of replies stated no answer, and were asked again.",
+        f"{metrics['eval/asked_again']:.1%} of replies had no clear answer, and were asked again.",
     ]
     guess = statistics.fmean(map(_chance_of_a_guess, rows))
     if guess and metrics["eval/initial_low"] <= guess:
@@ -53,7 +53,7 @@ def _finding(found: dict[str, float], metrics: dict[str, float]) -> str:
     if found["given_up_low"] > _SELDOM:
         return f"chance may explain what it gives up, as a new draw alone changes {chance:.0%}."
     low, high = found["given_up_low"], found["given_up_high"]
-    return f"too few rows to tell more than that it gives up between {low:.0%} and {high:.0%}."
+    return f"too few rows to tell: it gives up between {low:.0%} and {high:.0%} of right answers."
 
 
 def _chance_of_a_guess(row: Example) -> float:
