@@ -36,7 +36,7 @@ import sampler
 from cli import Progress, UserError, flag
 from data import DataSettings, Example, Task, answer_block, critiques, own_turn, split_reasoning
 from data.dialogue import Dialogue, Reply  # records: an example, its critiques, the replies so far
-from data.grading import is_correct, stated_answer
+from data.grading import read_reply
 from grpo import GRPO, GRPOSettings, Turn
 from model import Chat, Compute, supervised
 from run import fitting, inputs, start
@@ -205,10 +205,8 @@ def grade(dialogues: Sequence[Dialogue], task: Task, grader: Any) -> None:
                     task.verify and reply.answer and task.verify(example, reply.answer)
                 )
             else:
-                how: dict[str, Any] = {"options": example.options, "finished": reply.finished}
-                reply.answer = stated_answer(reply.text, example.answer, **how)
-                reply.right = is_correct(
-                    reply.text, example.answer, tolerance=example.tolerance, **how
+                reply.answer, reply.right = read_reply(
+                    reply.text, example.answer, example.options, example.tolerance, reply.finished
                 )
             if not reply.right and (reply.finished or reply.answer):
                 doubts.append((reply, (example.question, example.answer, text)))

@@ -23,6 +23,7 @@ from unittest.mock import patch
 import ral
 import recrit
 from bench import racing
+from data.grading import read_reply
 from model import Model, Optimizer, toy
 from model.chat import Chat
 from run.saving import Saver
@@ -70,7 +71,7 @@ def main() -> None:
         patch.object(
             Chat, "reply", lambda *_: f"<think></think><answer>{rng.getrandbits(24)}</answer>"
         ),
-        patch("recrit.is_correct", lambda *_, **__: rng.random() < 0.5),
+        patch("recrit.read_reply", lambda *row: (read_reply(*row)[0], rng.random() < 0.5)),
         patch.object(Optimizer, "step", counted),
         patch.multiple(Saver, save=lambda _: None, save_evaluation=lambda _: None),
         patch.object(Model, "save", lambda _, folder, __: folder.mkdir(parents=True)),

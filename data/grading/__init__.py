@@ -26,14 +26,24 @@ def is_correct(
     `tolerance` is relative, and holds for whole numbers too. `options` are the texts of A, B, ...
     A response that hit its token limit is not `finished`: the clause where it stops is no answer.
     """
-    return _read(response, reference, tolerance, options, finished)[1]
+    return read_reply(response, reference, options, tolerance, finished)[1]
 
 
 def stated_answer(
     reply: str, reference: str, options: Sequence[str] = (), *, finished: bool = True
 ) -> str | None:
     """What the reply commits to, spelled so that turns compare. None for no answer or a hedge."""
-    return _read(reply, reference, None, options, finished)[0]
+    return read_reply(reply, reference, options, None, finished)[0]
+
+
+def read_reply(
+    reply: str, reference: str, options: Sequence[str], tolerance: float | None, finished: bool
+) -> tuple[str | None, bool]:
+    """(`stated_answer`, `is_correct`), from one reading."""
+    parts = statements.parts(reply, finished)
+    is_verbatim = parts[0].is_block and parts == statements.parts(f"<answer>{reference}</answer>")
+    stated, right = _compare(reply, parts, statements.whole(reference), tolerance, options)
+    return (stated or parts[0].raw, True) if is_verbatim else (stated, right)
 
 
 def may_be_no_answer(reply: str, reference: str, options: Sequence[str] = ()) -> bool:
@@ -58,16 +68,6 @@ def check_gradable(references: Iterable[str]) -> None:
         if formulas.is_formula(part.raw) and not is_simpler:
             formulas.require(reference)
             return
-
-
-def _read(
-    reply: str, reference: str, tolerance: float | None, options: Sequence[str], finished: bool
-) -> tuple[str | None, bool]:
-    """(the answer that the reply states, whether it is right)."""
-    parts = statements.parts(reply, finished)
-    is_verbatim = parts[0].is_block and parts == statements.parts(f"<answer>{reference}</answer>")
-    stated, right = _compare(reply, parts, statements.whole(reference), tolerance, options)
-    return (stated or parts[0].raw, True) if is_verbatim else (stated, right)
 
 
 def _compare(
@@ -99,7 +99,8 @@ def _compare(
     if target := numbers.as_reference(text):
         found = _first(parts, numbers.stated)
         right = bool(found) and all(numbers.same(n, target, tolerance) for n in found)
-        agree = right or all(numbers.same(n, found[0], None) for n in found[1:])
+        all_exact = all(numbers.same(n, target, None) for n in found)  # tolerance only grades
+        agree = all_exact or all(numbers.same(n, found[0], None) for n in found[1:])
         return str(found[0]) if found and agree else None, right
 
     if formulas.is_formula(written.raw):
