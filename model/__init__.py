@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from kernels.logprob import token_logprobs
-from model import cpu_training, freezing, lora, packing, placing, ranks, saving
+from model import cpu_training, freezing, lora, packing, placing, ranks
 from model.chat import Chat
 from model.compute import Compute, default_batch_tokens
 from model.decoder import check_triton
@@ -138,6 +137,8 @@ class Model(nn.Module):
 
     def save(self, folder: Path, chat: Chat) -> None:
         """Write a Hugging Face folder in --save-dtype, with any adapters merged in."""
+        from model import saving
+
         saving.save(self.lm, chat, folder, getattr(torch, self.compute.save_dtype))
 
     def export(self, folder: Path, chat: Chat, name: str = "model") -> None:
@@ -200,9 +201,8 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Apply and clear the gradient; return its norm. All ranks skip one that is not finite."""
         # FSDP has averaged the gradients of what it shards. Adapters are whole on every rank.
-        ranks.average_gradients([p for p in self._parameters.values() if type(p) is not DTensor])
-        norm = nn.utils.clip_grad_norm_(self._parameters.values(), 1.0)
-        norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+        ranks.average_gradients([p for p in self._parameters.values() if not ranks.is_sharded(p)])
+        norm = ranks.whole(nn.utils.clip_grad_norm_(self._parameters.values(), 1.0))
         if norm.isfinite():
             self._adam.param_groups[0]["lr"] = lr
             self._adam.step()

@@ -104,7 +104,7 @@ class AnyDecoder:
                 setattr(
                     module, name.rpartition(".")[2], lm.get_buffer(name).to(self.weights.device)
                 )
-            if type(module) in freezing.LINEAR:  # a subclass, such as a router, has its own ways
+            if freezing.is_linear(module):  # a subclass, such as a router, has its own ways
                 module.forward = lambda x, name=prefix: self._linear(x, name)
 
     def prefill(

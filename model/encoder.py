@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
 from torch.nn.functional import normalize
 
 from cli import UserError
@@ -145,8 +144,7 @@ class ScoringEncoder(Encoder):
     def save(self, folder: Path, _: object = None) -> None:
         """The encoder as a Hugging Face folder, with the head in a file beside it."""
         whole = {
-            name.removeprefix("lm."): (w.full_tensor() if isinstance(w, DTensor) else w).cpu()
-            for name, w in self.state_dict().items()
+            name.removeprefix("lm."): ranks.whole(w).cpu() for name, w in self.state_dict().items()
         }
         if ranks.rank() == 0:
             head = {"weight": whole.pop("head"), "usual_length": self._usual_length}

@@ -10,9 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-LINEAR = (nn.Linear, Conv1D)  # GPT-2's Conv1D is a linear layer that stores its matrix transposed
 SMALL_MODEL = 2**28  # weights; so small a model costs 1 GiB in fp32, and is quicker so
 CPU_SLICE, GPU_SLICE = 2**20, 2**26  # weights widened at once
 
@@ -33,6 +31,11 @@ def storage_dtype(asked: torch.dtype, in_files: torch.dtype, weights: int) -> to
     return in_files if asked == torch.float32 and weights > SMALL_MODEL else asked
 
 
+def is_linear(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores its matrix transposed."""
+    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+
+
 def is_frozen(lm: Any) -> bool:
     return not lm.get_input_embeddings().weight.requires_grad
 
@@ -42,7 +45,7 @@ def dtypes(lm: Any, asked: torch.dtype) -> dict[nn.Parameter, torch.dtype]:
     narrow = storage_dtype(asked, lm.get_input_embeddings().weight.dtype, lm.num_parameters())
     chosen = dict.fromkeys(lm.parameters(), torch.float32)
     for module in lm.modules():
-        if type(module) in LINEAR or isinstance(module, nn.Embedding):
+        if is_linear(module) or isinstance(module, nn.Embedding):
             chosen[module.weight] = narrow
         elif _is_experts(module):
             chosen |= dict.fromkeys(module.parameters(recurse=False), narrow)
@@ -57,7 +60,7 @@ def another(lm: Any) -> Any:
 def widen_on_use(lm: Any) -> None:
     """Let the model compute in fp32, or in what autocast says, however its weights are stored."""
     for module in lm.modules():
-        if type(module) in LINEAR:
+        if is_linear(module):
             module.forward = functools.partial(forward, module)
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(lambda _, ids, vectors: vectors.float())

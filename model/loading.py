@@ -1,4 +1,8 @@
-"""Find a model on the hub, in a folder or in the toy's cache, and open its parts."""
+"""Find a model on the hub, in a folder or in the toy's cache, and open its parts.
+
+transformers is imported where it is used, here and in the files that every run loads: it takes
+seconds, for which --help and --show-data should not wait.
+"""
 
 import contextlib
 import json
@@ -9,9 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 from safetensors import SafetensorError
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from cli import UserError
 from model.chat import Chat
@@ -24,6 +26,8 @@ WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 
 def load_config(name: str) -> Any:
     """The language model's configuration. `name` is a hub id, a folder or "toy"."""
+    import transformers
+
     if name in TOYS:  # known without building it
         return _toy().shape(name)
     with opening(name) as source:
@@ -60,11 +64,15 @@ def context_of(config: Any) -> int:
 
 def is_encoder(config: Any) -> bool:
     """BERT and its kin: models that were trained to fill in gaps, and cannot write."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
     writes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
     return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not writes
 
 
 def load_chat(name: str, think: bool = True) -> Chat:
+    import transformers
+
     if name in TOYS:
         return Chat(_toy().new_tokenizer(), _toy().CONTEXT, think=think)
     config = load_config(name)
@@ -83,6 +91,8 @@ def load_chat(name: str, think: bool = True) -> Chat:
 
 def load_pretrained(name: str) -> Any:
     """The transformers model. Its weights are mapped from their files, not yet read into memory."""
+    import transformers
+
     load_config(name)  # refuses what cannot be used, before any weights are downloaded
     with opening(name) as source:
         lm, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -105,8 +115,10 @@ def load_pretrained(name: str) -> Any:
 
 def weight_files(name: str) -> list[Path]:
     """Of a model that has been loaded, so that they are on this machine."""
+    from transformers.utils import cached_file
+
     with opening(name) as source:
-        folder = Path(transformers.utils.cached_file(source, "config.json")).parent
+        folder = Path(cached_file(source, "config.json")).parent
     files = sorted(path for path in folder.glob("model*") if WEIGHT_FILE.fullmatch(path.name))
     return files + [Path(name, ADAPTER_WEIGHTS)] * bool(base_of(name))
 

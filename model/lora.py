@@ -26,7 +26,7 @@ Changes = Mapping[str, tuple[Tensor, Tensor]]  # by layer: A, and B with its sca
 
 def layers(lm: Any) -> dict[str, Any]:
     head = lm.get_output_embeddings()
-    return {n: m for n, m in lm.named_modules() if type(m) in freezing.LINEAR and m is not head}
+    return {n: m for n, m in lm.named_modules() if freezing.is_linear(m) and m is not head}
 
 
 def adapted(lm: Any) -> dict[str, Any]:

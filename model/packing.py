@@ -16,9 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-import transformers
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
 
 from model import cpu_training, ranks
 
@@ -29,12 +27,13 @@ _SHARED_COST = 1 / 8  # of a token's memory; each row still has its own copy of 
 
 def install(lm: Any) -> bool:
     """Route the model's attention through this file. Returns whether it can take packed rows."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
     is_routable = lm._supports_attention_backend or lm.config.model_type == "qwen3_5_text"
     if lm.config._attn_implementation != "sdpa" or not is_routable:
         return False
-    transformers.AttentionInterface.register("packed", _attention)
-    masks = transformers.AttentionMaskInterface
-    masks.register("packed", masks()["sdpa"])
+    AttentionInterface.register("packed", _attention)
+    AttentionMaskInterface.register("packed", AttentionMaskInterface()["sdpa"])
     lm.set_attn_implementation("packed")
     return lm.config.model_type in _FAMILIES and not getattr(lm.config, "sliding_window", None)
 
@@ -142,11 +141,13 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """q [rows, heads, tokens, dim]; k, v [rows, kv_heads, ...] -> [rows, tokens, heads, dim]."""
+    from transformers import AttentionInterface
+
     scale = options.get("scaling") or q.shape[3] ** -0.5
     if layout is None:
         if lacks_gqa(v) and attention_mask is None and layer.is_causal and q.shape[2] == k.shape[2]:
             return _causal(q, k, v, scale).transpose(1, 2), None
-        return transformers.AttentionInterface()["sdpa"](layer, q, k, v, attention_mask, **options)
+        return AttentionInterface()["sdpa"](layer, q, k, v, attention_mask, **options)
 
     def blocks(x: Tensor, places: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
         gathered = x[0].transpose(0, 1).to(v.dtype).index_select(0, places)
@@ -160,6 +161,8 @@ def _attention(
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """The queries are the last of the keys' positions."""
+    from torch.nn.attention.bias import causal_lower_right  # it loads the compiler
+
     new, length = q.shape[2], k.shape[2]
     if cpu_training.suits_two_products(k):
         return cpu_training.two_products(q, k, v, scale)

@@ -107,6 +107,19 @@ def barrier() -> None:
     gather(None)
 
 
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # a DTensor, whose module takes a second to import
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """With the other ranks' shards, if there are any."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    return (tensor.to_local() if is_sharded(tensor) else tensor).detach()
+
+
 def total(tensor: torch.Tensor) -> torch.Tensor:
     """The sum over ranks, in place."""
     if count() > 1:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.cache_utils import Cache
 
 from model import freezing, placing, ranks
 
@@ -35,6 +34,8 @@ class Recompute:
             self._count -= int(_room(lm, device) // each)
 
     def _run(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        from transformers.cache_utils import Cache
+
         # A cache would be added to twice.
         has_cache = any(isinstance(value, Cache) for value in kwargs.values())
         if index >= self._count or has_cache or not torch.is_grad_enabled():
@@ -71,6 +72,6 @@ def _room(lm: Any, device: torch.device) -> float:
         return cpu_room(lm.num_parameters(), freezing.is_frozen(lm))
     cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
     waiting = (p for p in lm.parameters() if p.requires_grad and p.grad is None)
-    gradients = sum(getattr(p, "_local_tensor", p).nbytes for p in waiting)
+    gradients = sum(ranks.local_part(p).nbytes for p in waiting)
     # The other half is for the logits, the layer at work, gathered weights and fragmentation.
     return max(0, torch.cuda.mem_get_info()[0] + cached - gradients) / 2

@@ -13,7 +13,6 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from model import lora, ranks
 from model.chat import Chat
@@ -59,7 +58,7 @@ def _whole_weights(lm: Any) -> Iterator[tuple[str, Tensor]]:
     adapted = {f"{name}.weight": layer for name, layer in lora.adapted(lm).items()}
     for name, parameter in lm.named_parameters():
         if ".lora_" not in name:
-            whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+            whole = ranks.whole(parameter)
             yield name, lora.merged(adapted[name], whole) if name in adapted else whole.detach()
     saved = lm.state_dict()
     yield from ((name, buffer) for name, buffer in lm.named_buffers() if name in saved)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from model import freezing
+from model import freezing, ranks
 
 SMALLEST_PACKED = 2**18  # weights; for a smaller matrix, the call costs more than the copy
 SMALL_MODEL = 2**28  # weights; a packed fp32 copy of them is worth its memory, even if frozen
@@ -47,7 +46,11 @@ class Weights:
     @torch.no_grad()
     def refresh(self, lm: nn.Module) -> None:
         self.linears = {}  # packed matrices are freed before the new ones are made
-        groups = {name: [m] for name, m in lm.named_modules() if isinstance(m, freezing.LINEAR)}
+        groups = {
+            name: [module]
+            for name, module in lm.named_modules()
+            if freezing.is_linear(module) or isinstance(module, nn.Linear)  # or a subclass
+        }
         taken: dict[Tensor, Tensor] = {}  # so that a tied head finds the embedding
         for prefix, module in lm.named_modules():
             for name, p in () if prefix in groups else module.named_parameters(prefix, False):
@@ -121,7 +124,7 @@ class Weights:
         return a, self._copy(f"{name}.lora_B", [b])
 
     def _can_borrow(self, weight: Tensor) -> bool:
-        is_here = weight.device.type == self.device.type and not isinstance(weight, DTensor)
+        is_here = weight.device.type == self.device.type and not ranks.is_sharded(weight)
         is_usable = weight.dtype == self.dtype or weight.element_size() < self.dtype.itemsize
         return is_here and is_usable and not weight.requires_grad
 
@@ -138,8 +141,7 @@ class Weights:
         return self._copies[name]
 
     def _whole(self, weight: Any) -> Tensor:
-        is_sharded = isinstance(weight, DTensor)
-        return weight.to(self.dtype).full_tensor() if is_sharded else weight
+        return weight.to(self.dtype).full_tensor() if ranks.is_sharded(weight) else weight
 
 
 def _join_in_place(weights: list[Tensor], earlier: Tensor | None) -> Tensor:

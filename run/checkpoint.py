@@ -16,7 +16,6 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from cli import UserError
 from model import ranks
@@ -46,9 +45,9 @@ def save(
         shutil.rmtree(partial, ignore_errors=True)
     ranks.barrier()
     mine = {
-        name: local_part(t).cpu()
+        name: ranks.local_part(t).cpu()
         for name, t in tensors.items()
-        if is_first or isinstance(t, DTensor)
+        if is_first or ranks.is_sharded(t)
     }
     piece = piece_of(partial, ranks.rank())
     with _all_or_none(partial):
@@ -107,10 +106,6 @@ def read_state(path: Path) -> dict[str, Any]:
 
 def _digest(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()
-
-
-def local_part(tensor: Tensor) -> Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def piece_of(folder: Path, rank: int) -> Path:

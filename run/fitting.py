@@ -27,6 +27,9 @@ _MOST_TOKENS = 100_000  # that two cores sample and train on in 25 minutes, with
 
 def fit(task: Task, settings: Any, instruction: str) -> tuple[Task, Any]:
     """The rows to use, and the model's `Chat`: None if it is served. `instruction` follows each."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
     chat = _open_chat(settings)
     if chat:
         for line in _to_the_references(task, settings, chat) + _to_the_model(settings, chat):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from cli import UserError
 from model import ranks
@@ -100,8 +99,8 @@ def fill(tensors: dict[str, Tensor], pieces: Pieces) -> None:
         if tensor.ndim == 0:
             tensor.copy_(parts[0])
             continue
-        rows_each, rest = -(-len(tensor) // ranks.count()), checkpoint.local_part(tensor)
-        skip = ranks.rank() * rows_each if isinstance(tensor, DTensor) else 0
+        rows_each, rest = -(-len(tensor) // ranks.count()), ranks.local_part(tensor)
+        skip = ranks.rank() * rows_each if ranks.is_sharded(tensor) else 0
         for part in parts:
             wanted = part[skip : skip + len(rest)]
             rest[: len(wanted)] = wanted

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
-import transformers
 
 import cli
 from cli import UserError
@@ -123,9 +122,8 @@ def _opening(settings: Any, why: str, hardware: machine.Machine) -> list[str]:
 
 
 def _show_notes() -> None:
-    """The readers' counts go to stderr, once. The libraries' chatter goes nowhere."""
+    """The readers' counts go to stderr, once."""
     notes = logging.getLogger("ral_recrit")
     notes.handlers = [logging.StreamHandler() if ranks.rank() == 0 else logging.NullHandler()]
     notes.setLevel(logging.INFO)
     notes.propagate = False
-    transformers.logging.disable_progress_bar()
