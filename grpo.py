@@ -31,7 +31,7 @@ from kernels.advantages import group_advantages
 from model import Model, Optimizer, ranks
 
 # The mean |log p_trainer - log p_sampler| past which more than rounding is at work.
-GAP_BOUNDS = {torch.float32: 0.005, torch.bfloat16: 0.15}
+GAP_BOUNDS = {"float32": 0.005, "float16": 0.03, "bfloat16": 0.15}
 
 _Rewards = Sequence[float | None] | Sequence[Sequence[float | None]]
 
@@ -219,12 +219,12 @@ class GRPO:
 
     def _check_gap(self, gap: float) -> None:
         """Sampler and trainer are two implementations. Before the first step, they must agree."""
-        bound = GAP_BOUNDS[self.policy.dtype]
+        bound = GAP_BOUNDS[self.policy.compute.dtype]
         if not self._gap_is_checked and not gap <= bound:
             raise UserError(
                 f"the sampler's and the trainer's log-probs differ by {gap:.3g} a token, past the "
                 f"bound of {bound}, so nothing was trained. A fast path may be faulty on this "
-                "machine: try --no-triton, then --no-graphs, then --dtype float32."
+                "machine: try --no-graphs, then --no-triton, then --dtype float32."
             )
         self._gap_is_checked = True
 

@@ -29,6 +29,7 @@ from torch import Tensor
 
 import cli
 from cli import Progress, UserError, flag
+from kernels.backend import use_triton
 from kernels.draw import draw, draw_among_top
 from model.decoder import Decoder, unsupported
 from model.loading import context_of
@@ -120,7 +121,9 @@ class Sampler:
             self._decoder = Decoder(lm, dtype, device, slots, 1, triton)
         is_fast_gpu = device.type == "cuda" and self._decoder.has_blocks
         self._burst = _STEPS_BETWEEN_LOOKS if is_fast_gpu else 1
-        self._use_graphs = is_fast_gpu and not settings.no_graphs
+        # A graph has room for the longest context, all of which attention's twin would gather.
+        has_kernels = use_triton(torch.empty(0, device=device), triton)
+        self._use_graphs = is_fast_gpu and has_kernels and not settings.no_graphs
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._pages = Pages(slots, width, capacity=0, reuse=False)  # until the first request
         self._waiting: deque[Sample] = deque()

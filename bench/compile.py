@@ -25,18 +25,24 @@ from triton.compiler import ASTSource
 
 from bench import meta
 from kernels import advantages, draw, logprob
+from model.compute import training_dtype
 from model.decoder import Decoder
 from run.planning.shapes import config_of
 
 _SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-_POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int64: "*i64"}
+_POINTERS = {
+    torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int64: "*i64",
+}  # fmt: skip
+_DTYPES = {75: torch.float16} | dict.fromkeys((80, 89, 90), torch.bfloat16)  # under --dtype auto
 
 
 class _Compiler:
     """Takes a kernel's place, and specialises its arguments as Triton's launcher would."""
 
+    capability = 0  # of the card that is being compiled for
+
     def __init__(self, kernel: Any, once: bool) -> None:
-        self._kernel, self._once, self._seen = kernel, once, set[str]()
+        self._kernel, self._once, self._seen = kernel, once, set[tuple[int, str]]()
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         return self._compile
@@ -55,26 +61,21 @@ class _Compiler:
             if multiple % 16 == 0:
                 aligned[(place,)] = [["tt.divisibility", 16]]
         signature |= dict.fromkeys(constants, "constexpr")
-        variant = "" if self._once else repr((signature, constants, aligned))
+        capability = self.capability
+        variant = capability, "" if self._once else repr((signature, constants, aligned))
         if variant in self._seen:
             return
         self._seen.add(variant)
-        for capability, shared_limit in _SHARED_BYTES.items():
-            half = "*bf16" if capability >= 80 else "*fp16"  # a T4 has no bf16
-            types = {name: half if kind == "*bf16" else kind for name, kind in signature.items()}
-            source = ASTSource(self._kernel, types, constants, aligned)
-            target = GPUTarget("cuda", capability, 32)
-            compiled = triton.compile(source, target=target, options={"num_warps": num_warps})
-            name, shared = (
-                self._kernel.__name__[1:].removesuffix("_kernel"),
-                compiled.metadata.shared,
-            )
-            if shared > shared_limit:
-                raise SystemExit(f"{name} needs {shared} bytes of shared memory on sm_{capability}")
-            registers, spilled = _resources(compiled.asm["cubin"])
-            shape = " ".join(f"{k}={v}" for k, v in constants.items() if k.isupper())
-            dtype = next(iter(types.values()))[1:]
-            print(f"{name:12}sm_{capability}{registers:11}{spilled:9}{shared:8}  {dtype} {shape}")
+        source = ASTSource(self._kernel, signature, constants, aligned)
+        target = GPUTarget("cuda", capability, 32)
+        compiled = triton.compile(source, target=target, options={"num_warps": num_warps})
+        name, shared = self._kernel.__name__[1:].removesuffix("_kernel"), compiled.metadata.shared
+        if shared > _SHARED_BYTES[capability]:
+            raise SystemExit(f"{name} needs {shared} bytes of shared memory on sm_{capability}")
+        registers, spilled = _resources(compiled.asm["cubin"])
+        shape = " ".join(f"{k}={v}" for k, v in constants.items() if k.isupper())
+        dtype = next(iter(signature.values()))[1:]
+        print(f"{name:12}sm_{capability}{registers:11}{spilled:9}{shared:8}  {dtype} {shape}")
 
 
 def _resources(cubin: bytes) -> tuple[int, int]:
@@ -105,7 +106,7 @@ def _launch_everything(config: Any, dtype: torch.dtype, batches: tuple[int, ...]
         logits = decoder.decode(ids(batch), ids(batch), ids(batch), ids(batch, 128))
         draw.draw(logits, torch.ones(batch), 1.0, config.vocab_size - 100)
     decoder.prefill(ids(2, 100), ids(2), ids(2), ids(2, 128))
-    hidden = torch.zeros(64, config.hidden_size, dtype=dtype, requires_grad=True)
+    hidden = torch.zeros(64, config.hidden_size, dtype=training_dtype(dtype), requires_grad=True)
     head = torch.zeros(config.vocab_size, config.hidden_size)
     logprob.token_logprobs(hidden, head, ids(64))[0].sum().backward()
 
@@ -119,12 +120,14 @@ def main() -> None:
         vocab_size=49152, hidden_size=576, num_attention_heads=9, num_key_value_heads=3
     )
     print("kernel      target registers  spilled  shared  variant")
-    with torch.device("meta"):
-        _launch_everything(config_of("Qwen/Qwen3-0.6B"), torch.bfloat16, batches=(128, 4))
-        _launch_everything(config_of("Qwen/Qwen3.5-4B"), torch.bfloat16, batches=(64,))
-        _launch_everything(smol, torch.float32, batches=(64,))
-        for divide_by_std in (False, True):
-            advantages.group_advantages(torch.zeros(16, 8), divide_by_std)
+    for capability, dtype in _DTYPES.items():
+        _Compiler.capability = capability
+        with torch.device("meta"):
+            _launch_everything(config_of("Qwen/Qwen3-0.6B"), dtype, batches=(128, 4))
+            _launch_everything(config_of("Qwen/Qwen3.5-4B"), dtype, batches=(64,))
+            _launch_everything(smol, torch.float32, batches=(64,))
+            for divide_by_std in (False, True):
+                advantages.group_advantages(torch.zeros(16, 8), divide_by_std)
 
 
 if __name__ == "__main__":

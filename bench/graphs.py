@@ -26,7 +26,7 @@ def _contend(clock: racing.Clock, flags: argparse.Namespace, graphs: bool, trito
         stop_ids=[],
         max_length=192,
         max_batch=24,
-        dtype=racing.DTYPE,
+        dtype=racing.SAMPLER_DTYPE,
         device=racing.DEVICE,
         triton=triton,
     )
@@ -53,14 +53,14 @@ def _contend(clock: racing.Clock, flags: argparse.Namespace, graphs: bool, trito
 
 
 def main() -> None:
-    paths = {"ours": (True, True), "--no-graphs": (False, True), "--no-triton": (True, False)}
+    paths = {"ours": (True, True), "--no-graphs": (False, True), "--no-triton": (False, False)}
     contenders = {
         name: functools.partial(_contend, graphs=g, triton=t) for name, (g, t) in paths.items()
     }
     results = racing.race(dict(contenders), racing.parser(__doc__).parse_args())
     racing.report(results, "ours")
     agreeing = [
-        result.counts["logprob_gap"] <= GAP_BOUNDS[racing.DTYPE] for result in results.values()
+        result.counts["logprob_gap"] <= GAP_BOUNDS[racing.PRECISION] for result in results.values()
     ]
     if agreeing != [True] * len(paths):
         raise SystemExit("a path failed, or is further from transformers than rounding explains")

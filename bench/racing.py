@@ -15,13 +15,13 @@ import numpy as np
 import torch
 import transformers
 
-from model.freezing import cpu_has_bfloat16
+from model.compute import Compute, training_dtype
 from run.planning.shapes import config_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_HAS_BF16 = torch.cuda.is_bf16_supported(False) if DEVICE == "cuda" else cpu_has_bfloat16()
-DTYPE = torch.bfloat16 if _HAS_BF16 else torch.float32  # for every contender
+DEVICE, PRECISION = Compute().device, Compute().dtype  # what a run with no flags gets
+SAMPLER_DTYPE = getattr(torch, PRECISION)
+DTYPE = training_dtype(SAMPLER_DTYPE)  # for every contender
 
 
 class Result(NamedTuple):

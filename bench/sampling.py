@@ -37,12 +37,12 @@ def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
     longest, batch = flags.context + max(lengths), min(256, len(prompts))
     settings = SamplerSettings(cache_tokens=flags.cache_tokens)
     engine = Sampler(
-        racing.load(flags),
+        racing.load(flags, racing.SAMPLER_DTYPE),
         settings,
         stop_ids=[],
         max_length=longest,
         max_batch=batch,
-        dtype=racing.DTYPE,
+        dtype=racing.SAMPLER_DTYPE,
         device=racing.DEVICE,
     )
     while clock.start():
@@ -70,7 +70,7 @@ def _generation(lengths: list[int]) -> Any:
 
 def _generate(clock: racing.Clock, flags: argparse.Namespace) -> None:
     """One batch, which runs until its longest reply ends: a sampler cannot know lengths ahead."""
-    (prompts, lengths), lm = _work(flags), racing.load(flags)
+    (prompts, lengths), lm = _work(flags), racing.load(flags, racing.SAMPLER_DTYPE)
     ids = torch.tensor(prompts, device=racing.DEVICE)
     while clock.start():
         out = lm.generate(
@@ -81,7 +81,7 @@ def _generate(clock: racing.Clock, flags: argparse.Namespace) -> None:
 
 def _generate_batch(clock: racing.Clock, flags: argparse.Namespace) -> None:
     """The manager behind `generate_batch`, which alone takes a length for each request."""
-    (prompts, lengths), lm = _work(flags), racing.load(flags)
+    (prompts, lengths), lm = _work(flags), racing.load(flags, racing.SAMPLER_DTYPE)
     page = 256 if racing.DEVICE == "cuda" else 32
     blocks = sum(-(-(flags.context + length) // page) + 1 for length in lengths)
     batching = transformers.ContinuousBatchingConfig(
@@ -103,7 +103,7 @@ def _step_floors(flags: argparse.Namespace) -> list[float]:
     lengths, config = np.array(_work(flags)[1]), racing.config(flags.model)
     weights = racing.parameters(flags.model)
     rate, bandwidth = racing.matrix_rate(flags.cpu_seconds), racing.bandwidth(flags.cpu_seconds)
-    size, state_bytes = racing.DTYPE.itemsize, 0
+    size, state_bytes = racing.SAMPLER_DTYPE.itemsize, 0
     if layers := (getattr(config, "layer_types", None) or []).count("linear_attention"):
         values = config.linear_key_head_dim * config.linear_value_head_dim
         state_bytes = 2 * 4 * layers * config.linear_num_value_heads * values  # in and out

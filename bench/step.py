@@ -43,8 +43,8 @@ def _chat(flags: argparse.Namespace) -> Chat:
 
 
 def _ours(clock: racing.Clock, flags: argparse.Namespace) -> None:
-    dtype, chat = str(racing.DTYPE).removeprefix("torch."), _chat(flags)
-    compute = model.Compute(dtype=dtype, gradient_checkpointing="off", lora_rank=flags.lora_rank)
+    chat = _chat(flags)
+    compute = model.Compute(gradient_checkpointing="off", lora_rank=flags.lora_rank)
     policy, rng = model.Model(racing.load(flags), compute), random.Random(0)
     chat.vocab_size = policy.lm.config.vocab_size
     settings, count = (

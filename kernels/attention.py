@@ -16,6 +16,7 @@ from torch import Tensor
 from kernels.backend import jit, power_of_two, tl, use_triton
 
 PROGRAMS_WANTED, _MOST_SPLITS = 512, 16
+GATHERED_BYTES = 2**27  # of keys at a time, in the twin: the whole batch's can be gigabytes
 _TILE_BYTES = 16384  # of keys at a time: pipelined, keys and values must fit in shared memory
 
 
@@ -35,10 +36,11 @@ def paged_attention(
     """
     if use_triton(queries, triton):
         return _attention_triton(queries, keys, values, tables, lengths)
-    attend = (
-        _attention_in_place if keys.is_cpu and keys.dtype == torch.float32 else _attention_torch
-    )
-    return attend(queries, keys, values, tables, lengths)
+    if keys.is_cpu and keys.dtype == torch.float32:
+        return _attention_in_place(queries, keys, values, tables, lengths)
+    rows = max(1, GATHERED_BYTES // (tables.shape[1] * keys[:, 0].nbytes))
+    parts = zip(queries.split(rows), tables.split(rows), lengths.split(rows), strict=True)
+    return torch.cat([_attention_torch(q, keys, values, table, n) for q, table, n in parts])
 
 
 def _attention_torch(

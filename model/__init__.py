@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from kernels.logprob import token_logprobs
 from model import cpu_training, freezing, lora, packing, placing, ranks
 from model.chat import Chat
-from model.compute import Compute, default_batch_tokens
+from model.compute import Compute, default_batch_tokens, training_dtype
 from model.decoder import check_triton
 from model.loading import TOYS, base_of, is_encoder, load_chat, load_config, load_pretrained
 from model.recompute import Recompute
@@ -80,7 +80,8 @@ class Model(nn.Module):
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.lm, self.compute = lm.eval(), compute  # dropout would part trainer from sampler
         self.device = torch.device(compute.device)
-        self.dtype = self._products = torch.float32 if precise else getattr(torch, compute.dtype)
+        dtype = torch.float32 if precise else training_dtype(getattr(torch, compute.dtype))
+        self.dtype = self._products = dtype
         check_triton(self.device, not compute.no_triton)
         if "linear_attention" in (getattr(lm.config, "layer_types", None) or ()):
             from model import delta_net

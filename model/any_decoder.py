@@ -40,6 +40,7 @@ class AnyDecoder:
             f"note: this model uses {unsupported(lm.config)}, so it samples through transformers' "
             "forward pass, which is slower than our own."
         )
+        dtype = torch.float32 if dtype == torch.float16 else dtype  # Gemma, for one, overflows it
         self.weights = Weights(lm, dtype, device, joined={}, may_pack=False)
         config = copy.deepcopy(lm.config)
         if config._attn_implementation != "eager":

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from cli import flag
+from model import freezing
 
 
 @dataclass(kw_only=True)
@@ -16,8 +17,8 @@ class Compute:
     )
     dtype: str = flag(
         "auto",
-        "of computation; auto: bfloat16 on GPUs that have it",
-        choices=("auto", "float32", "bfloat16"),
+        "of computation; auto: the quickest here. float16 only samples, and trains in float32",
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
     lora_rank: int = flag(
         0, "train adapters of this rank over frozen weights; 0: train every weight", at_least=0
@@ -39,14 +40,22 @@ class Compute:
     def __post_init__(self) -> None:
         if self.device == "auto":
             self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        on_gpu = self.device == "cuda"
         if self.dtype == "auto":
-            has_bf16 = (
-                on_gpu
-                and torch.cuda.is_available()
-                and torch.cuda.get_device_properties(0).major >= 8
-            )
-            self.dtype = "bfloat16" if has_bf16 else "float32"
+            self.dtype = _quickest_dtype(self.device)
+
+
+def training_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Gradients underflow in fp16."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+def _quickest_dtype(device: str) -> str:
+    if device == "cuda" and torch.cuda.is_available():
+        generation = torch.cuda.get_device_properties(0).major  # a T4's is 7
+        return "bfloat16" if generation >= 8 else "float16" if generation == 7 else "float32"
+    # Other CPUs have bf16 too, but a gain has been measured only on these.
+    has_avx512 = device == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return "bfloat16" if has_avx512 and freezing.cpu_has_bfloat16() else "float32"
 
 
 def default_batch_tokens(device: str) -> int:

@@ -1,7 +1,8 @@
 """One frozen copy of a model's weights, for every role that reads it and does not change it.
 
-Its matrices stay in 16 bits. Where products must be fp32 (a judge, a T4, a CPU without bf16), a
-matrix is widened a slice at a time, forward and again backward, so no fp32 copy is ever kept.
+Its matrices stay in 16 bits. Where products must be fp32 (a judge, training on a T4, a CPU
+without bf16), a matrix is widened a slice at a time, forward and again backward, so no fp32 copy
+is ever kept.
 """
 
 import copy
@@ -24,7 +25,8 @@ def cpu_has_bfloat16() -> bool:
 
 def product_dtype(dtype: torch.dtype, device: torch.device | str) -> torch.dtype:
     """On a CPU that only emulates bf16, its backward pass is 200 times slower than widening."""
-    return torch.float32 if torch.device(device).type == "cpu" and not cpu_has_bfloat16() else dtype
+    is_native = dtype == torch.bfloat16 and cpu_has_bfloat16()
+    return dtype if torch.device(device).type != "cpu" or is_native else torch.float32
 
 
 def storage_dtype(asked: torch.dtype, in_files: torch.dtype, weights: int) -> torch.dtype:

@@ -75,6 +75,7 @@ def write(folder: Path, now: Any, data_hash: str, weights: dict[str, str]) -> No
         "format_version": logs.FORMAT_VERSION,
         "script": now.script,
         "toy_version": TOY_VERSION,
+        "dtype": now.dtype,  # what `auto` came to
         "data": data_hash,
         "weights": weights,
         "folder": str(folder.resolve()),

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from cli import UserError
 from model import TOYS, Compute, ranks
+from run import logs
 
 GIB = 2**30
 _LEAST_GIB = {"small": 20, "quick": 11, "toy": 0}  # a "12 GB" card offers a little over 11
@@ -31,9 +33,11 @@ def find(given: dict[str, Any]) -> Machine:
     if is_named or given.get("dry_run") and device == "cuda" and not torch.cuda.is_available():
         present = _room("cuda") if torch.cuda.is_available() else 79 * GIB
         room = (given.get("gpu_memory") or 0) * GIB or present
-        precision = torch.float32 if dtype == "float32" else torch.bfloat16
+        precision = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
         return Machine("cuda", precision, given.get("gpus") or ranks.count(), room)
     compute = Compute(device=device, dtype=dtype)
+    if dtype == "auto" and "resume" in given:
+        compute.dtype = _as_before(compute, logs.config(Path(given["out"])).get("dtype"))
     ranks.start(compute.device)
     room = min(ranks.gather(_room(compute.device)))  # all must choose alike
     return Machine(compute.device, getattr(torch, compute.dtype), ranks.count(), room)
@@ -73,6 +77,12 @@ def unusable_gpu(given: dict[str, Any]) -> str | None:
         f"warning: this machine has an NVIDIA driver, but PyTorch cannot use a GPU: {cause} "
         "(pytorch.org/get-started). This run goes on with the CPU, and a far smaller model."
     )
+
+
+def _as_before(compute: Compute, had: str | None) -> str:
+    """A run does not drop to 16 bits half way, unless it moves to a GPU with bf16."""
+    has_moved_up = (compute.device, compute.dtype) == ("cuda", "bfloat16")
+    return compute.dtype if compute.dtype == had or has_moved_up else "float32"
 
 
 def _room(device: str) -> int:

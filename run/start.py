@@ -37,6 +37,9 @@ def parse(kind: type[_Settings], argv: Sequence[str] | None, description: str | 
     resolved = {"preset": name, "device": hardware.device, "dtype": str(hardware.dtype)[6:]}
     settings = cli.build(kind, preset | given | resolved)
     settings.given = given
+    is_toy_on_cpu = settings.model in TOYS and hardware.device == "cpu"
+    if is_toy_on_cpu and given.get("dtype", "auto") == "auto":
+        settings.dtype = "float32"  # so that the headline figures hold on every CPU
     changes = implied.changes(settings, preset)
     if settings.eval_only and (given.get("data") or given.get("eval_data")):
         changes += settings.change("A test takes every row of your file", eval_size=None)
@@ -49,7 +52,7 @@ def parse(kind: type[_Settings], argv: Sequence[str] | None, description: str | 
     if not settings.show_data:
         for line in _opening(settings, why, hardware) + changes + advice.warnings(settings, typed):
             ranks.say(line)
-    if settings.model in TOYS and hardware.device == "cpu":
+    if is_toy_on_cpu:
         torch.set_num_threads(1)  # with more, a busy core would stall each of its tiny operations
     return settings
 
@@ -116,6 +119,7 @@ def _opening(settings: Any, why: str, hardware: machine.Machine) -> list[str]:
     if settings.preset == "toy" and settings.script == "ral" and "model" not in settings.given:
         lines.append(getattr(tasks.module(settings.task), "NOTE", None))
     is_emulated = freezing.product_dtype(hardware.dtype, hardware.device) != hardware.dtype
+    is_emulated &= settings.dtype == "bfloat16"
     if is_emulated and not (settings.lora_rank or settings.eval_only):
         lines.append("warning: this CPU lacks bfloat16, so --dtype float32 is many times faster.")
     return [line for line in lines if line]

@@ -1,5 +1,9 @@
 import os
+import platform
 import random
+
+if platform.machine() in ("x86_64", "AMD64"):
+    os.environ["ATEN_CPU_CAPABILITY"] = "avx2"  # so that --dtype auto is fp32 on every CPU
 
 import numpy as np
 import pytest

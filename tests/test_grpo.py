@@ -229,7 +229,7 @@ def test_a_gap_between_sampler_and_trainer_stops_the_run_untrained(rewards, erro
     lm = random_lm("qwen3")
     turn = turn_of(lm, 5)
     grpo = GRPO(on_cpu(lm), GRPOSettings(group_size=2, lr=1.0))
-    with pytest.raises(UserError, match="--no-triton, then --no-graphs"):
+    with pytest.raises(UserError, match="--no-graphs, then --no-triton"):
         grpo.update([[turn._replace(logprobs=[p + error for p in turn.logprobs])]] * 2, rewards)
     assert all(map(torch.equal, grpo.policy.parameters(), lm.parameters()))
 

@@ -132,6 +132,7 @@ def test_advantages(triton):
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (1, 1, 64)])
 def test_paged_attention(triton, dtype, programs, heads, kv_heads, dim, monkeypatch):
     monkeypatch.setattr(attention, "PROGRAMS_WANTED", programs)
+    monkeypatch.setattr(attention, "GATHERED_BYTES", 2**20 // programs**2)
     lengths, tables = torch.tensor([1, 16, 17, 150]), torch.randperm(40).view(4, 10)
     queries = torch.randn(4, heads, dim, dtype=dtype)
     keys, values = torch.randn(2, kv_heads, 40, 16, dim, dtype=dtype)
@@ -144,6 +145,22 @@ def test_paged_attention(triton, dtype, programs, heads, kv_heads, dim, monkeypa
             )
             expected = (k @ queries[row, head].float() / dim**0.5).softmax(0) @ v
             assert_close(actual[row, head].float(), expected, **TOLERANCES[dtype])
+
+
+def test_the_twin_of_attention_gathers_a_bounded_part_of_the_cache(monkeypatch):
+    """256 contexts of 4,096 tokens in Qwen3's shape: 2 GiB of keys."""
+    gathered = []
+
+    def attend(queries, keys, *_):
+        gathered.append(keys.nbytes)
+        return queries
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    with torch.device("meta"):
+        queries, keys = torch.empty(256, 16, 128).half(), torch.empty(8, 999, 16, 128).half()
+        tables = torch.empty(256, 256, dtype=torch.long)
+        attention.paged_attention(queries, keys, keys, tables, tables[:, 0], triton=False)
+    assert sum(gathered) == 2**31 and max(gathered) == 2**27
 
 
 @both_dtypes
@@ -308,6 +325,8 @@ def test_every_kernel_compiles_for_four_gpus_at_real_shapes():
     kernels = "summarise gradient advantages attention merge rope delta norm gate convolution draw"
     targets = ("sm_75", "sm_80", "sm_89", "sm_90")
     assert compiled >= {(name, target) for name in kernels.split() for target in targets}
+    on_a_t4 = {w[0]: w[5] for w in map(str.split, result.stdout.splitlines()) if w[1] == "sm_75"}
+    assert (on_a_t4["attention"], on_a_t4["summarise"]) == ("fp16", "fp32")  # sampler, trainer
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 
+import pytest
 from helpers import ROOT, run, tiny_run
 
 LAYERS = [
@@ -60,4 +61,13 @@ def test_a_run_loads_no_convenience_that_it_has_no_use_for(small_model, tmp_path
     loaded = FILES.keys() & done.stdout.splitlines()[-1].split()
     idle = {"data.files.reading", "data.grading", "data.remote", "data.tasks.smiles"}
     idle |= {"model.encoder", "model.any_decoder", "run.resuming", "run.trackers", "tools"}
+    idle |= {"model.sharding"}
     assert "data.tasks.multiply" in loaded and idle <= FILES.keys() and not loaded & idle
+
+
+@pytest.mark.parametrize("flags", ["ral.py --help", "recrit.py --show-data"])
+def test_an_answer_that_needs_no_model_waits_for_no_slow_import(flags):
+    done = run("-X", "importtime", *flags.split())
+    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "torch" in loaded
+    assert not loaded & {"transformers", "torch._dynamo", "torch.distributed.tensor"}

@@ -462,7 +462,7 @@ def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
 
 
 def test_float16_stays_close(monkeypatch, latest):
-    monkeypatch.setattr("model.freezing.cpu_has_bfloat16", lambda: True)  # or a CPU would widen
+    monkeypatch.setattr("model.freezing.product_dtype", lambda dtype, _: dtype)  # a CPU would widen
     lm = random_lm("qwen3_5")
     engine = make(lm, dtype=torch.float16, max_new_tokens=4)
     assert latest[Weights].dtype == torch.float16

@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     transformers.logging.disable_progress_bar()
     run, path = _find(flags.run, flags.step)
     settings, is_ral = config.settings(run), logs.config(run)["script"] == "ral"
+    dtype = logs.config(run).get("dtype", settings["dtype"].replace("auto", "float32"))
     if flags.out:
         _refuse_if_used(flags.out)
     with restoring.opened(path) as (state, pieces):
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         out, adapter = _places(run, step, flags.out)
         compute = model.Compute(
             device="cpu",
-            dtype=settings["dtype"],  # adapters were trained over weights rounded to it
+            dtype=dtype,  # adapters were trained over weights rounded to it
             lora_rank=settings.get("lora_rank", 0),
             adapt_all=settings.get("adapt_all", False),
             save_dtype=flags.save_dtype or settings.get("save_dtype", "float32"),

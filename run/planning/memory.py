@@ -8,7 +8,7 @@ import torch
 
 from cli import UserError
 from model import freezing, is_encoder, ranks, recompute, saving
-from model.compute import default_batch_tokens
+from model.compute import default_batch_tokens, training_dtype
 from model.decoder import cache_values_per_token
 from model.pages import SMALL_CACHE_BYTES
 from run.machine import GIB, Machine, find
@@ -87,7 +87,8 @@ def needed(plan: Plan, machine: Machine, prompt_tokens: int | None = None) -> di
     rows = plan.prompts * plan.group_size / machine.ranks
     passes = [0.0]
     if not plan.eval_only:
-        passes.append(_pass(plan, machine, plan.model, prompt + replies, rows, machine.dtype))
+        dtype = training_dtype(machine.dtype)
+        passes.append(_pass(plan, machine, plan.model, prompt + replies, rows, dtype))
     if (judge := plan.judge) and not is_encoder(config_of(judge)):
         longest = prompt + plan.max_new_tokens + _JUDGE_PROMPT_TOKENS
         passes.append(_pass(plan, machine, judge, longest, 2 * rows, torch.float32))
@@ -167,10 +168,8 @@ def _frozen_bytes(name: str, machine: Machine) -> int:
 
 
 def _sampler_bytes(plan: Plan, machine: Machine) -> float:
-    size, value_bytes = (
-        sizes(plan.model),
-        freezing.product_dtype(machine.dtype, machine.device).itemsize,
-    )
+    size = sizes(plan.model)
+    value_bytes = freezing.product_dtype(machine.dtype, machine.device).itemsize
     # On a CPU, the matrices are also laid out anew for speed, and a tied head with them.
     is_packed = machine.device == "cpu"
     if not (plan.lora_rank or plan.eval_only):
