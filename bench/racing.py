@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import resource
@@ -98,19 +99,20 @@ def report(
     results: dict[str, Result], ours: str, floor: float | None = None, **figures: Any
 ) -> None:
     """A table, then one line of JSON whose `ratio` is the fastest peer's time over ours."""
-    print(f"{hardware()}\n{'':34}{'median s':>10}{'range':>18}{'peak MiB':>10}")
+    mine = results[ours].median if ours in results else math.nan
+    print(f"{hardware()}\n{'':34}{'median s':>10}{'x ours':>8}{'range':>18}{'peak MiB':>10}")
     for name, result in results.items():
+        times = f"{result.median:10.3f}{result.median / mine:8.2f}"
         spread = f"{min(result.seconds):.3g} - {max(result.seconds):.3g}"
         counts = ", ".join(f"{key} {value:g}" for key, value in result.counts.items())
-        print(
-            f"{name:34}{result.median:10.3f}{spread:>18}{result.peak_bytes / 2**20:10.0f}  {counts}"
-        )
+        print(f"{name:34}{times}{spread:>18}{result.peak_bytes / 2**20:10.0f}  {counts}")
     if ours not in results:
         raise SystemExit(f"{ours} did not finish, so there is no ratio.")
     peers = [result.median for name, result in results.items() if not name.startswith("ours")]
-    mine = results[ours].median
     if floor:
-        print(f"{'floor':34}{floor:10.3f}  ({floor / mine:.0%} of {ours})")
+        print(
+            f"{'floor':34}{floor:10.3f}{floor / mine:8.2f}  ours takes {mine / floor:.2f} times it"
+        )
     summary = {"ratio": min(peers) / mine if peers else None, "floor_seconds": floor} | figures
     summary["seconds"] = {name: result.median for name, result in results.items()}
     summary["peak_bytes"] = {name: result.peak_bytes for name, result in results.items()}
