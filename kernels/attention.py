@@ -55,6 +55,9 @@ def _attention_torch(
     )
     visible = torch.arange(keys.shape[2], device=keys.device) < lengths[:, None, None, None]
     grouped = queries.view(batch, kv_heads, -1, dim)  # a group's heads stand in for positions
+    if keys.is_cpu and keys.dtype == torch.bfloat16:  # there the fused operation is slower
+        scores = (grouped * dim**-0.5) @ keys.mT
+        return (scores.where(visible, -torch.inf).softmax(3) @ values).view(batch, heads, dim)
     return F.scaled_dot_product_attention(grouped, keys, values, visible).reshape(batch, heads, dim)
 
 

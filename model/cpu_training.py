@@ -1,11 +1,20 @@
-"""Shortcuts for the trainer on a CPU. None changes a result beyond rounding."""
+"""Shortcuts on a CPU. None changes a result beyond rounding."""
 
+import ctypes
+import platform
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _LONGEST = 512  # tokens; scores are kept for the backward pass, and grow with the square of it
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for two of malloc's settings
+
+
+def keep_freed_memory() -> None:
+    """Else glibc hands freed tensors back to the system, and the next ones fault in every page."""
+    if platform.libc_ver()[0] == "glibc" and ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**27):
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def speed_up(lm: Any) -> None:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import freezing, ranks
+from model import cpu_training, freezing, ranks
 
 SMALLEST_PACKED = 2**18  # weights; for a smaller matrix, the call costs more than the copy
 SMALL_MODEL = 2**28  # weights; a packed fp32 copy of them is worth its memory, even if frozen
@@ -36,6 +36,8 @@ class Weights:
         may_pack: bool,
     ) -> None:
         self.dtype, self.device = freezing.product_dtype(dtype, device), device
+        if device.type == "cpu":
+            cpu_training.keep_freed_memory()
         self._joined, self._copies = joined, dict[str, Tensor]()
         self._may_pack = may_pack and device.type == "cpu" and torch.backends.mkldnn.is_available()
         self._is_small = dtype == torch.float32 and _count(lm.parameters()) <= SMALL_MODEL

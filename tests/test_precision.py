@@ -1,17 +1,21 @@
-"""What --dtype auto comes to, and that a run keeps it."""
+"""What --dtype auto comes to, that a run keeps it, and the shortcuts on a CPU."""
 
 import json
+import platform
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import lines, same_weights
+from helpers import ROOT, lines, same_weights
 from run_folders import FORMAT_1, quick
 
 import model
 import ral
 import recrit
+from kernels.attention import paged_attention
 from model import freezing
 from model.weights import Weights
 from run import machine, start
@@ -107,3 +111,32 @@ def test_float16_samples_with_no_widening_and_trains_in_float32(monkeypatch, tmp
     assert sampled == {torch.float16} and trained == {torch.float32}
     gaps = [row["logprob_gap"] for row in lines(tmp_path) if "logprob_gap" in row]
     assert 1e-5 < max(gaps) < 0.005
+
+
+def test_attention_in_bf16_on_a_cpu_is_fp32s_to_within_rounding():
+    torch.manual_seed(0)
+    lengths, tables = torch.tensor([1, 16, 17, 150]), torch.randperm(40).view(4, 10)
+    narrow = [torch.randn(4, 6, 24).bfloat16(), *torch.randn(2, 2, 40, 16, 24).bfloat16()]
+    expected = paged_attention(*(x.float() for x in narrow), tables, lengths, triton=False)
+    actual = paged_attention(*narrow, tables, lengths, triton=False)
+    torch.testing.assert_close(actual.float(), expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.35"), reason="it limits the threshold")
+def test_a_freed_tensors_pages_are_used_again():
+    script = """
+import resource, torch
+from model import cpu_training
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(20):
+        torch.ones(2**24)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+as_it_was = faults()
+cpu_training.keep_freed_memory()
+faults()
+assert faults() < as_it_was / 2
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
