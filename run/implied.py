@@ -82,6 +82,6 @@ def _of_supervised(settings: Any, preset: dict[str, Any]) -> list[str]:
         return []
     values = {"lr": settings.warm_start_lr, "warm_start": 0}
     if preset.get("judge_model") == presets.ENCODER:  # about as long as the game takes
-        steps = preset["warm_start"] + 3 * preset["steps"]
+        steps = preset["warm_start"] + 4 * preset["steps"]
         values |= {"prompts": 16, "steps": steps, "eval_every": steps // 2}
     return settings.change("With --supervised", **values)

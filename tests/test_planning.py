@@ -134,6 +134,8 @@ def test_a_dry_run_counts_the_users_rows_and_takes_an_encoder_as_judge(plan, tmp
     text, summary = plan(ral, "--task custom --data rows.jsonl --gpu-memory 16")
     counts = re.search(r"Rows: (\d+) to train on and (\d+) held out", text).groups()
     assert sum(map(int, counts)) == 100 and "MiniLM" in text and summary["fits"]
+    text, _ = plan(ral, "--task custom --data rows.jsonl --supervised")
+    assert "220 steps of 16 rows." in text  # the warm start's 60, and four for each of the game's
 
 
 def test_planning_flags_need_a_dry_run():

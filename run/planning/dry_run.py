@@ -23,7 +23,8 @@ def report(settings: Any, task: Task) -> str:
     else:
         lines.append(f"Rows: {len(task.train):,} to train on and {len(task.held_out):,} held out.")
         if steps := step_count(settings, len(task.train)):
-            lines[-1] += f" {steps:,} steps of {settings.prompts} x {settings.group_size} replies."
+            each = "rows" if settings.supervised else f"x {settings.group_size} replies"
+            lines[-1] += f" {steps:,} steps of {settings.prompts} {each}."
 
     longest = max(map(_prompt_tokens, rows), default=None)
     needs = {} if values.get("model_url") else memory.needed(settings, hardware, longest)
