@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import re
+import shlex
 import typing
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import ge, gt, le, lt
@@ -69,7 +70,7 @@ def as_flag(name: str, value: Any) -> str:
     if value is None or value is False or value == ():
         return f"no {spell(name)}"
     words = value if isinstance(value, list | tuple) else [] if value is True else [value]
-    return " ".join([spell(name), *map(str, words)])
+    return shlex.join([spell(name), *map(str, words)])
 
 
 def check_url(url: str) -> None:

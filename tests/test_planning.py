@@ -4,6 +4,7 @@ import json
 import os
 import pkgutil
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -183,6 +184,11 @@ def test_a_presets_table_is_whole_and_holds_only_flags_that_could_be_typed(table
         words = " ".join(cli.as_flag(*item) for item in values.items()).split()
         assert cli.parse(words, None, kind) == values
         assert values["model"] in (*shapes.SHAPES, "toy")
+
+
+def test_a_flag_is_shown_as_a_shell_takes_it():
+    text = "Put it inside <answer></answer>."
+    assert shlex.split(cli.as_flag("instruction", text)) == ["--instruction", text]
 
 
 def test_the_small_preset_needs_no_datasets(plan, monkeypatch):
