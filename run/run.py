@@ -130,8 +130,9 @@ class Run:
 
     def warm_steps(self, count: int) -> Iterator[int]:
         """The steps still to do before the first, counted from 1."""
-        ranks.say(f"First {count} supervised steps on the references (--warm-start).")
         done = self._saver.state.get("warm_steps", 0)
+        if done < count:
+            ranks.say(f"First {count} supervised steps on the references (--warm-start).")
         with Progress("warm start, step", count, done) as progress:
             for step in range(done + 1, count + 1):
                 self.spread(list, [])  # stops here if any rank was told to

@@ -84,6 +84,13 @@ def test_a_log_file_follows_the_warm_start_and_the_game(train, capsys, monkeypat
     assert said.index("warm start, step 2 of 2\n") < said.index("step 1 of 2, reward ")
 
 
+def test_a_resume_announces_no_warm_start_that_is_over(train, capsys):
+    run = train("run", "--steps", 0)
+    assert "supervised steps" in capsys.readouterr().out
+    ral.main(["--resume", str(run), "--steps", "1"])
+    assert "supervised steps" not in capsys.readouterr().out
+
+
 def test_best_is_the_step_nearest_the_references_and_transformers_loads_it(finished):
     nearest = max(evaluations(finished), key=lambda row: attempts.merit(row, [], None))["step"]
     assert json.loads((finished / "best" / "run.json").read_text())["step"] == nearest
