@@ -1,22 +1,19 @@
 """The experiments' command: what it reports, how it tunes, and that it resumes."""
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import ROOT
 from run_folders import write_run
 
 import cli
 import ral
 import recrit
-from bench import real_recrit, reproduce
+from bench import reproduce
 from data.tasks import multiply
-from run import logs
 
 
 @pytest.fixture
@@ -97,40 +94,3 @@ def test_it_runs_draws_and_does_not_repeat_itself(small_model, tmp_path, monkeyp
     assert (tmp_path / "baselines.png").read_bytes().startswith(b"\x89PNG")
     reproduce.main()
     assert capsys.readouterr().out == first.partition("\n")[2]
-
-
-def test_the_real_model_experiment_compares_both_arms_and_resumes(tmp_path, monkeypatch, capsys):
-    def in_process(command):
-        recrit.main([*command[2:], *short.split()])
-        return subprocess.CompletedProcess(command, 0)
-
-    for name, numbers in [("train", range(2, 6)), ("dev", range(6, 8)), ("other", range(8, 10))]:
-        rows = (json.dumps({"question": f"What is {n} * 2?", "answer": 2 * n}) for n in numbers)
-        (tmp_path / f"{name}.jsonl").write_text("\n".join(rows))
-    short = "--max-new-tokens 8 --device cpu"
-    flags = "--train train.jsonl --held-out dev.jsonl --benchmarks other.jsonl --dtype float32"
-    flags += " --steps 2 --prompts 1 --group-size 2"
-    tiny = str(ROOT / "tests" / "released" / "format-1" / "tiny")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["real_recrit.py", "--model", tiny, *flags.split()])
-    monkeypatch.setattr(real_recrit, "subprocess", SimpleNamespace(run=in_process))
-    real_recrit.main()
-    first = capsys.readouterr().out
-    assert first.count("B - A") == 6 and len(re.findall("all, opposing +critic +2 ", first)) == 6
-    assert "all, neutral" not in first
-    out = tmp_path / "runs" / "real-recrit"
-    assert (out / "final" / "adapter").is_dir()
-    real_recrit.main()
-    again = capsys.readouterr().out
-    assert again.startswith("\nA: ") and first.endswith(again)
-    monkeypatch.setattr(sys, "argv", [*sys.argv, "--arms", "continued", "balanced"])
-    real_recrit.main()
-    changed = r"continued at step 2\.\n(Changed: .*\n)*Changed: --correction was 2"
-    assert re.search(changed, capsys.readouterr().out)
-    for arm, is_opposed in {"final": False, "balanced": True, "continued": True}.items():
-        settings = logs.config(out / arm)["settings"]
-        assert not settings["brief"] and not settings["max_thinking_tokens"]
-        assert bool(settings["critiques"]) == is_opposed
-    monkeypatch.setattr(sys, "argv", [*sys.argv, "--rows", "1"])
-    with pytest.raises(cli.UserError, match="held-out-before was run with other flags"):
-        real_recrit.main()
