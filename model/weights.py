@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from model import cpu_training, freezing, ranks
 
 SMALLEST_PACKED = 2**18  # weights; for a smaller matrix, the call costs more than the copy
-SMALL_MODEL = 2**28  # weights; a packed fp32 copy of them is worth its memory, even if frozen
+SMALL_MODEL = 2**28  # weights; a packed copy of them is worth its memory, even if frozen
 
 
 class _Linear(NamedTuple):
@@ -40,7 +40,7 @@ class Weights:
             cpu_training.keep_freed_memory()
         self._joined, self._copies = joined, dict[str, Tensor]()
         self._may_pack = may_pack and device.type == "cpu" and torch.backends.mkldnn.is_available()
-        self._is_small = dtype == torch.float32 and _count(lm.parameters()) <= SMALL_MODEL
+        self._is_small = _count(lm.parameters()) <= SMALL_MODEL
         self._packed_once: dict[str, tuple[Tensor, Tensor]] = {}  # from a frozen weight
         self.tensors: dict[str, Tensor] = {}  # by their names in the model
         self.linears: dict[str, _Linear] = {}
@@ -78,12 +78,14 @@ class Weights:
         """x [tokens, inputs] -> x W' + bias + (x A') B' [tokens, outputs]."""
         (matrix, *others), bias, adapter = self.linears[name]
         added = F.linear(F.linear(x, adapter[0]), adapter[1], bias) if adapter else bias
+        if matrix.is_mkldnn and adapter:  # summed in fp32, and only then rounded
+            return torch.ops.mkldnn._linear_pointwise.binary(x, added, matrix, None, "add")
         if matrix.is_mkldnn:
             out = torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
         elif others or matrix.dtype != x.dtype:
             out = torch.cat([freezing.linear(x, part) for part in (matrix, *others)], dim=1)
         elif adapter and added is not None:
-            return added.addmm_(x, matrix.T)  # summed in fp32, and only then rounded
+            return added.addmm_(x, matrix.T)  # likewise
         else:
             return F.linear(x, matrix, bias)
         return out if added is None else out.add_(added)

@@ -39,7 +39,7 @@ def parse(kind: type[_Settings], argv: Sequence[str] | None, description: str | 
     settings.given = given
     is_toy_on_cpu = settings.model in TOYS and hardware.device == "cpu"
     if is_toy_on_cpu and given.get("dtype", "auto") == "auto":
-        settings.dtype = "float32"  # so that the headline figures hold on every CPU
+        vars(settings)["dtype"] = "float32"  # so that the headline figures hold on every CPU
     changes = implied.changes(settings, preset)
     if settings.eval_only and (given.get("data") or given.get("eval_data")):
         changes += settings.change("A test takes every row of your file", eval_size=None)

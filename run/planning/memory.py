@@ -178,7 +178,7 @@ def _sampler_bytes(plan: Plan, machine: Machine) -> float:
             + size.head
             * (is_packed and getattr(config_of(plan.model), "tie_word_embeddings", False))
         )
-    is_small = machine.dtype == torch.float32 and size.whole <= freezing.SMALL_MODEL
+    is_small = size.whole <= freezing.SMALL_MODEL
     return value_bytes * (
         2 * plan.lora_rank * size.adapters + size.whole * (is_packed and is_small)
     )
