@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import model
 import sampler
 from cli import UserError
+from model import freezing
 from model.chat import Chat
 from model.decoder import Decoder
 from model.pages import Pages
@@ -446,7 +447,11 @@ def test_16_bit_weights_are_widened_on_use(name, monkeypatch, latest):
     assert_matches_transformers(lm.float(), samples)
 
 
-def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
+@pytest.mark.parametrize("packs", [False, True])
+def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(packs, monkeypatch):
+    if packs and not freezing.cpu_has_bfloat16():
+        pytest.skip("oneDNN packs bf16 only where the CPU has it")
+    monkeypatch.setattr("model.weights.SMALLEST_PACKED", 0)
     monkeypatch.setattr("model.freezing.cpu_has_bfloat16", lambda: True)
     torch.manual_seed(0)
     layer = torch.nn.Linear(64, 64, False, DEVICE, torch.bfloat16).requires_grad_(False)
@@ -454,7 +459,7 @@ def test_an_update_too_small_to_merge_reaches_a_bfloat16_product(monkeypatch):
     layer.lora_A, layer.lora_B = torch.ones(1, 64).to(DEVICE), torch.ones(64, 1).to(DEVICE) / 1000
     layer.lora_scale = 1.0
     assert (layer.weight + layer.lora_B @ layer.lora_A).bfloat16().equal(layer.weight)
-    weights = Weights(layer, torch.bfloat16, torch.device(DEVICE), {}, may_pack=False)
+    weights = Weights(layer, torch.bfloat16, torch.device(DEVICE), {}, may_pack=packs)
     weights.refresh(layer)
     x = torch.rand(256, 64, dtype=torch.bfloat16, device=DEVICE)
     change = weights.linear(x, "").float() - layer(x).float()
