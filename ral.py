@@ -53,7 +53,7 @@ class Settings(TaskSettings, RunSettings, JudgeSettings, GRPOSettings, SamplerSe
     script = "ral"
 
     model: str = "toy"
-    steps: int | None = 600
+    steps: int | None = 800
     prompts: int = 16
     group_size: int = 8
     max_new_tokens: int = 48

@@ -32,7 +32,7 @@ from model import toy
 from run import logs
 
 _SEEDS, _TUNING_SEED = (0, 1, 2), 100
-_RAL, _RECRIT = "ral.py --task multiply", "recrit.py"
+_RAL, _RECRIT = "ral.py --task multiply --steps 600", "recrit.py"
 _COUNTDOWN = (
     f"ral.py --task countdown --model {{cheater}} --data {{cheater}}/{cheater.PUZZLES} "
     "--steps 200 --prompts 16 --group-size 8 --max-new-tokens 32 --top-k 0 --judge-lr 6e-4 "

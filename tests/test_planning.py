@@ -304,7 +304,7 @@ def test_help_lists_the_first_flags_and_help_all_every_one(helped, script):
 @pytest.mark.parametrize(
     ("script", "flags", "expected"),
     [
-        (ral, "--help", {"--model": "toy", "--steps": "600"}),
+        (ral, "--help", {"--model": "toy", "--steps": "800"}),
         (ral, "--task custom --help", {"--judge-model": presets.ENCODER, "--no-think": "on"}),
         (ral, "--task custom --lora-rank 0 --help", {"--lr": "4e-05", "--steps": "40"}),
         (ral, "--help-all", {"--beta": "0.0", "--advantages": "centred"}),
