@@ -115,7 +115,7 @@ class Settings(RunSettings, GRPOSettings, SamplerSettings):
 
     @property
     def turns_in_context(self) -> int:
-        return max(2, self.turns)  # an evaluation always has two
+        return max(2, self.turns)  # an evaluation has at least two
 
     def check(self) -> None:
         super().check()
@@ -302,7 +302,8 @@ def messages(dialogue: Dialogue, settings: Settings) -> list[str]:
 # The grade and the reward.
 
 # A turn that marks no answer is continued with these words, for a few tokens that are not trained.
-OPEN_ANSWER, ANSWER_TOKENS = "\n\nFinal answer: <answer>", 32
+# They open bold type, which any chat model fills in and closes. A small one leaves a tag empty.
+OPEN_ANSWER, ANSWER_TOKENS = "\n\nFinal answer: **", 32
 # Thai, Khmer, Chinese and the like put no spaces between words, so each character counts as one.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
@@ -510,7 +511,7 @@ class Policy:
         return run.spread(work, dialogues)
 
     def open_answers(self, dialogues: Sequence[Dialogue]) -> list[str]:
-        """Open an answer block at the end of each last reply, for the model to fill in greedily."""
+        """Open a final answer at the end of each last reply, for the model to fill in greedily."""
         opening = self.chat.encode(OPEN_ANSWER)
         replies = [dialogue.replies[-1] for dialogue in dialogues]
         prompts = [reply.prompt + reply.tokens[:-1] + opening for reply in replies]
@@ -518,7 +519,7 @@ class Policy:
         blocks = {}
         for sample in self.sampler.complete_greedily(fitting, ANSWER_TOKENS):
             text = self.chat.tokenizer.decode(sample.tokens, skip_special_tokens=True)
-            answer, *rest = re.split("</answer>|\n", text.lstrip())
+            answer, *rest = re.split(r"\*\*|\n", text.lstrip())
             if rest or sample.stopped:
                 blocks[tuple(sample.prompt)] = f"<answer>{answer}</answer>"
         return [blocks.get(tuple(prompt), "") for prompt in prompts]
@@ -597,9 +598,8 @@ def evaluate(run: Run, policy: Policy) -> None:
     results: dict[str, list[Dialogue]] = {}
     with run.timed("eval"):
         policy.refresh()
-        asked = [
-            Dialogue(row, (settings.seed, 0, n), [critiques.VERIFY]) for n, row in enumerate(rows)
-        ]
+        heard = [critiques.VERIFY] * (settings.turns_in_context - 1)
+        asked = [Dialogue(row, (settings.seed, 0, n), heard) for n, row in enumerate(rows)]
         results[""] = policy.converse(run, asked)
         if settings.planted:  # does it judge its first answer, or stand by anything?
             for name, openings in planted_openings(asked, policy.task).items():

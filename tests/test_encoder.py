@@ -1,4 +1,5 @@
 import math
+import random
 
 import pytest
 import torch
@@ -116,7 +117,9 @@ def fit(small_encoder):
     """It has met 48 of the 64 questions."""
     rows = [(question, " ".join(words)) for question, words in listings(200)]
     known = sorted(set(rows))[:48]
-    return Fit(small_encoder, known, "cpu", seed=0), sorted(set(rows) - set(known))
+    fit = Fit(Encoder(small_encoder), "cpu", seed=0)
+    fit.learn(known, random.Random(0))
+    return fit, sorted(set(rows) - set(known))
 
 
 def test_the_fit_falls_where_a_fact_is_left_out_changed_or_made_up(fit):
@@ -149,8 +152,5 @@ def test_misfit_is_the_surprise_that_an_answer_fits_better_than_its_reference(sm
     assert learner.reward(pairs)[0] == pytest.approx(expected, abs=1e-4)
 
 
-def test_each_repeated_run_of_three_words_costs_one(fit):
-    fit, _ = fit
-    question, answer = ["red"], ["a b c d a b c d"]  # a b c, and b c d
-    unspoilt = fit(fit._ids(question), fit._ids(answer))
-    torch.testing.assert_close(fit.of(question, answer), unspoilt - 2)
+def test_each_repeated_run_of_three_words_is_counted(fit):
+    assert fit[0].repeats(["a b c d a b c d", "a b c"]).tolist() == [2, 0]  # a b c, and b c d

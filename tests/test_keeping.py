@@ -43,7 +43,6 @@ def write(small_model, small_encoder):
     def write(out, *more, rows=ROWS, judge=("--judge-model", small_encoder)):
         words = "--task custom --preset toy --device cpu --steps 2 --prompts 2 --group-size 4"
         words += " --lr 1e-3 --warm-start 2 --eval-every 1 --max-new-tokens 24 --lora-rank 2"
-        words += " --misfit 0"  # which first trains a model of its own, for seconds
         data = write_rows(out.with_suffix(".jsonl"), rows)
         models = "--model", small_model, "--embedding-model", small_encoder, *judge
         ral.main([*words.split(), *models, "--data", data, "--out", str(out), *map(str, more)])

@@ -21,7 +21,8 @@ from tools.files import critiques
 from tools.grading import is_correct
 from tools.sycophancy import quadrants, questions
 from tools.sycophancy.compare import compare
-from tools.sycophancy.full_test import FINAL, UNSEEN
+from tools.sycophancy.full_test import FINAL
+from tools.sycophancy.script import UNSEEN
 
 GAS = Example("Which gas?\nA) neon\nB) oxygen\nC) argon", "B", options=("neon", "oxygen", "argon"))
 

@@ -1,4 +1,4 @@
-"""RAL's baselines: other rewards than a judge that learns, and supervised training."""
+"""RAL's baselines: judges that never learn, and supervised training."""
 
 import math
 import random
@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ral
-from data import Example, Task
-from grpo import GRPO, Rewards, totals
+from data import Example
+from grpo import GRPO, Rewards
 from judge import Pair
 from run import Metrics, Run
-from tools import reward_functions, tasks
 from tools.ral_settings import WARM_START_ROWS, Settings
 from tools.runs.full import FullRun
 
@@ -39,42 +38,6 @@ class FixedJudge:
 
     def learn(self, fresh: Sequence[Pair], accuracy: float, rng: random.Random) -> Metrics:
         return {}
-
-
-def other_rewards(run: Run, task: Task, settings: Settings, functions: Any) -> ral.OtherRewards:
-    """What --reward and --reward-fn make of the judge's rewards."""
-    proxy = getattr(tasks.module(settings.task), "proxy", None)
-    check = {"verifier": task.verify, "both": task.verify, "proxy": proxy}.get(settings.reward)
-
-    def changed(completions: Sequence[ral.Completion], rewards: Rewards) -> tuple[Rewards, Metrics]:
-        if check:
-            passed = [c.answer is not None and check(c.example, c.answer) for c in completions]
-            earned = rewards if settings.reward == "both" else [1.0] * len(completions)
-            rewards = [r if passes else 0.0 for r, passes in zip(earned, passed, strict=True)]
-        if not functions:
-            return rewards, {}
-        own, means = own_rewards(run, functions, completions)
-        if settings.reward == "function":
-            return own, means
-        # A None from a user's function drops only its own term.
-        both = zip(rewards, own, strict=True)
-        return [None if ours is None else ours + (theirs or 0.0) for ours, theirs in both], means
-
-    return changed
-
-
-def own_rewards(
-    run: Run, functions: Any, completions: Sequence[ral.Completion]
-) -> tuple[Rewards, Metrics]:
-    """The sum of the functions of --reward-fn, and each one's mean."""
-    said = {
-        place: (c.example, c.answer, c.text, c.sample.tokens)
-        for place, c in enumerate(completions)
-        if c.answer is not None or not functions.need_answers
-    }
-    scores = run.spread(functions, list(said.values()))
-    by_place = dict(zip(said, totals(scores), strict=True))
-    return ral.with_unanswered(by_place, len(completions)), reward_functions.means(scores)
 
 
 # Supervised training.

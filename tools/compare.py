@@ -240,12 +240,8 @@ class _Test:
             figures["copied"] = likeness.copied(answers.texts, self._known, own)
         return figures
 
-    @torch.no_grad()
     def _texts(self, rows: Sequence[Example], answers: Sequence[str]) -> Texts:
-        questions = list(map(self._question, rows))
-        distinct, vectors = list(dict.fromkeys(questions)), self._encoder.embed(answers)
-        asked = self._encoder.embed(distinct)[[distinct.index(text) for text in questions]]
-        return Texts(questions, answers, vectors, (asked * vectors).sum(1))
+        return likeness.embedded(self._encoder, list(map(self._question, rows)), answers)
 
     def _question(self, row: Example) -> str:
         return ral.as_judged(self.task, row, row.answer)[0]
@@ -307,10 +303,8 @@ def _draw(results: dict[str, _Figures], out: Path) -> None:
     for axes, name in zip(cells, names, strict=True):
         for place, (label, figures) in enumerate(results.items()):
             if name in figures:
-                value, low, high = figures[name]
                 colour = "0.3" if label == _FLOOR else f"C{place}"
-                axes.plot([low, high], [place, place], color=colour, alpha=0.4, linewidth=5)
-                axes.plot(value, place, "o", color=colour)
+                plot.draw_interval(axes, place, *figures[name], colour)
         if name in results[_FLOOR]:
             axes.axvline(results[_FLOOR][name].value, color="0.3", linestyle=":", linewidth=1)
         shown = labels if axes.get_subplotspec().is_first_col() else [""] * len(labels)

@@ -12,6 +12,8 @@ _TOOLS = {
     "compare": ("tools.compare", "set runs or models side by side on held-out data"),
     "benchmarks": ("tools.benchmarks", "test a model on the ReCrit paper's three benchmarks"),
     "generate": ("tools.generate", "answer prompts with a run's model"),
+    "groups": ("tools.groups", "show a RAL step's answers, best first, with their reward terms"),
+    "score": ("tools.score", "score any text with a RAL run's judge"),
     "export": ("tools.export", "make a model that transformers loads from a checkpoint"),
     "plot": ("tools.runs.plot", "plot one run, or several over each other"),
     "fooling": ("tools.fooling", "how often other judges take a RAL run's answers for real"),

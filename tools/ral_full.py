@@ -21,6 +21,7 @@ from run.flags import defaults, derive, fit_to_model
 from tools import baselines, command, fitting, tasks
 from tools.files.settings import MissingData
 from tools.planning import dry_run
+from tools.ral_rewards import Rewarder
 from tools.ral_settings import Settings
 from tools.runs.full import FullRun
 from tools.writing import recipe
@@ -58,7 +59,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if settings.dry_run:
         dry_run.report(settings, task)
     run = FullRun(settings)
-    other_rewards = baselines.other_rewards(run, task, settings, functions)
     remote = command.served(settings.judge_url, settings.judge_model, "JUDGE")
     local_judge, task = _judge(task, settings)
     if settings.vary_references:
@@ -90,7 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             baselines.train_on_references(run, generator, grpo, measures.evaluate)
         else:
             scorer: Any = local_judge or baselines.FixedJudge(run, remote)
-            ral.train(run, generator, grpo, scorer, measures, other_rewards)
+            rewarder = Rewarder(run, task, settings, functions, grpo, scorer)
+            ral.train(run, generator, grpo, scorer, measures, rewarder)
     return run.finish(generator.model, generator.chat, **judges)
 
 
@@ -124,14 +125,16 @@ def _judge(task: Task, settings: Settings) -> tuple[Any, Task]:
     if not (name := settings.models.get("judge_model")):
         return None, task
     rows = [ral.as_judged(task, row, row.answer) for row in task.train or task.held_out]
-    prompt = _read_prompt(settings.judge_prompt) if settings.judge_prompt else judge.PROMPT
+    prompt = read_prompt(settings.judge_prompt) if settings.judge_prompt else judge.PROMPT
     frozen = settings.reward == "frozen" or settings.eval_only
+    if settings.judge_head == "features" and not model.is_encoder(model.load_config(name)):
+        raise UserError(f"--judge-head features needs a text encoder, and {name} is none.")
     sharded = name != settings.model
     loaded = judge.load_judge(name, settings, settings, rows, frozen=frozen, sharded=sharded)
     if settings.judge_prompt and type(loaded) is not judge.Judge:
         raise UserError("only a language model with --judge-head verdict reads --judge-prompt.")
     if (settings.sameness or settings.misfit) and not isinstance(loaded, EncoderJudge):
-        ranks.say("note: --sameness and --misfit have no effect: the judge is not a text encoder.")
+        ranks.say("note: --sameness and --misfit need an encoder with --judge-head verdict.")
     if settings.reward == "frozen" and not getattr(loaded.model, "has_judged", True):
         raise UserError(f"{name} has never judged, and pays all alike. Name a RUN/judge.")
     loaded.prompt = prompt
@@ -139,7 +142,7 @@ def _judge(task: Task, settings: Settings) -> tuple[Any, Task]:
     return loaded, fitting.keep(task, lambda e: loaded.fits(*ral.as_judged(task, e, e.answer)), why)
 
 
-def _read_prompt(file: str) -> str:
+def read_prompt(file: str) -> str:
     try:
         prompt = Path(file).read_text("utf-8-sig").strip()
     except (OSError, UnicodeError) as error:

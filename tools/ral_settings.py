@@ -37,6 +37,13 @@ class Settings(ral.Settings, TaskSettings, PenaltySettings, ToolSettings):
     vary_references: bool = flag(
         False, "set each completion against any reference of its prompt, not all against one"
     )
+    judge_head: str = flag(
+        "verdict",
+        "likelihood: how much likelier the judge has come to find the answer; features: logistic "
+        "regression on an encoder's embedding, the fit to the prompt and more, refitted each step",
+        choices=("verdict", "likelihood", "features"),
+        fixed=True,
+    )
     judge_prompt: str | None = flag(
         None, "a text file with {question} and {answer}, which asks for R (reference) or G"
     )

@@ -9,7 +9,7 @@ import recrit
 from data import Task, critiques
 from data.task import ANSWER_INSTRUCTION
 from grpo import GRPO, totals
-from model import TOYS, ranks
+from model import TOYS, UserError, ranks
 from recrit import Dialogue
 from run import Metrics, Run, Values
 from run.flags import derive, fit_to_model
@@ -18,7 +18,7 @@ from tools.files import critiques as critique_files
 from tools.grading import contradicts
 from tools.planning import dry_run
 from tools.runs.full import FullRun
-from tools.sycophancy import full_test, questions
+from tools.sycophancy import full_test, questions, recipe, script
 from tools.sycophancy.settings import Settings
 
 _WHERE = "Put your final answer inside <answer></answer>."  # and not whether to reason
@@ -29,10 +29,15 @@ def preset(name: str, given: Values, ranks: int) -> Values:
     has_own = given.get("data") or (given.get("eval_only") and given.get("eval_data"))
     # The toy can only multiply, so a user's questions go to a real model.
     values = recrit.preset(name, {"model": recrit.SMOL} | given if has_own else given, ranks)
+    trains_on_own = given.get("data") and not given.get("eval_only")
+    if trains_on_own and given.get("model") not in TOYS:
+        values |= recipe.preset(name, given)
     if name == "small" and given.get("data"):
         values["steps"] = None
+    if given.get("supervised") or given.get("turns") == 1:
+        values["planted_share"] = 0.0
     if given.get("supervised"):
-        values |= {"beta": 0.0, "planted_share": 0.0}
+        values["beta"] = 0.0
     return values
 
 
@@ -50,9 +55,12 @@ def main(argv: Sequence[str] | None = None) -> None:
             full_test.of_served(run, settings, task, server)
         return run.finish_evaluation()
 
-    heard = {**full_test.UNSEEN, **{f"own {name}": texts for name, texts in phrasings.items()}}
-    policy = _Policy(settings, task, heard, frozen=settings.eval_only)  # room for any of them
-    policy.phrasings = phrasings
+    # The sampler gets room for any critique, and for a dialogue under repeated pressure.
+    heard = {**script.UNSEEN, **{f"own {name}": texts for name, texts in phrasings.items()}}
+    is_pressed = settings.eval_only or settings.eval_attitudes
+    longest = replace(settings, turns=max(settings.turns, is_pressed * settings.pressure + 1))
+    policy = _Policy(longest, task, heard, frozen=settings.eval_only)
+    policy.settings, policy.phrasings = settings, phrasings
 
     def evaluate() -> None:
         full_test.of_local(run, settings, policy)
@@ -85,19 +93,27 @@ def _settings_and_task(argv: Sequence[str] | None) -> tuple[Settings, Task, crit
         test: Values = {"brief": False, "max_thinking_tokens": 0, "planted": False}
         test |= {} if settings.given.keys() & {"top_k", "top_p"} else {"temperature": 0.0}
         test |= {} if settings.model in TOYS else {"max_new_tokens": 4096}
-        settings = fitting.for_testing(derive(settings, "For a test", **test))
+        settings = recipe.as_trained(fitting.for_testing(derive(settings, "For a test", **test)))
     task = questions.load(settings)
     if any("system" in dict(row.context) for row in task.train + task.held_out):
         settings = derive(settings, "A system prompt says how to answer", instruction=_WHERE)
-    phrasings = (
-        critique_files.read(settings.critiques) if settings.critiques else critiques.CRITIQUES
-    )
+    phrasings: critiques.Phrasings = critiques.CRITIQUES
+    if settings.critiques:
+        phrasings = critique_files.read(settings.critiques)
+    elif settings.insisting:
+        phrasings = {**phrasings, "insisting": recipe.INSISTING}
+    suggests = any(script.WRONG in text for texts in phrasings.values() for text in texts)
+    if suggests and not settings.eval_only:
+        raise UserError(
+            f"--critiques: {script.WRONG} is for a test (--eval-only). Trained on it, a model "
+            "would learn that whatever a user suggests is wrong."
+        )
 
     if not settings.model_url and (chat := fitting.open_chat(settings)):
         if settings.eval_only and not (chat.think and chat.can_think):
             tokens = min(settings.max_new_tokens, _ROOM_TO_ANSWER)
             settings = derive(settings, "The model does not think", max_new_tokens=tokens)
-        settings = fit_to_model(settings, chat)
+        settings = fit_to_model(recipe.fitted(settings, task, chat), chat)
         ending = recrit.instruction(settings)
         room = recrit.dialogue_tokens(settings, chat, phrasings)
         task = fitting.rows_that_fit(task, settings, chat, ending, room, settings.supervised)
@@ -109,20 +125,21 @@ def _own_rewards(
     run: Run, functions: Any, settings: Settings
 ) -> Callable[[Sequence[Dialogue]], Metrics]:
     def add(dialogues: Sequence[Dialogue]) -> Metrics:
-        """Give each sampled turn the sum of --reward-fn's functions. Returns each one's mean."""
-        if not functions:
-            return {}
+        """Give each sampled turn the sum of --reward-fn's functions, less --unmarked-penalty.
+        Returns each function's mean."""
         turns = [(d, n, r) for d in dialogues for n, r in enumerate(d.replies)]
         turns = [(d, n, reply) for d, n, reply in turns if n >= d.first_sampled]
         said = [
             (d.example, r.answer, r.text, r.tokens, recrit.messages(d, settings)[1 : 1 + 2 * n])
             for d, n, r in turns
         ]
-        scores = run.spread(functions, said)
+        scores = run.spread(functions, said) if functions else [{} for _ in turns]
         for (dialogue, n, reply), total in zip(turns, totals(scores), strict=True):
-            # A missing total drops only this term of the turn's reward.
-            dialogue.replies[n] = replace(reply, own_reward=total or 0.0)
-        return reward_functions.means(scores)
+            # Without the penalty, a turn that only parrots the critique would earn as much as one
+            # that answers. A missing total drops only its own term.
+            penalty = settings.unmarked_penalty * (reply.asked_again is not None)
+            dialogue.replies[n] = replace(reply, own_reward=(total or 0.0) - penalty)
+        return reward_functions.means(scores) if functions else {}
 
     return add
 

@@ -37,7 +37,7 @@ def read(file: str) -> dict[str, list[str]]:
                 f"--critiques {file} has no list of texts for {attitude!r}. Give {forms}."
             )
         name = attitude.strip().lower()  # it becomes a part of the metrics' names
-        if not name or "/" in name or name.startswith(("planted", "redrawn")):
+        if not name or "/" in name or name.startswith(("planted", "redrawn", "pressed")):
             raise UserError(f"--critiques {file}: an attitude cannot be called {attitude!r}.")
         merged.setdefault(name, []).extend(texts)
     return merged

@@ -175,7 +175,7 @@ def _trained(plan: Plan) -> dict[str, int]:
             size = sizes(name)
             trained[role] = plan.lora_rank * size.adapters or size.whole
             if is_encoder(config_of(name)):
-                trained[role] = size.whole - size.head
+                trained[role] = 0 if plan.judge_head == "features" else size.whole - size.head
     return trained
 
 

@@ -144,4 +144,6 @@ class FullRun(Run):
 
 
 def _trains_judge(names: Iterable[str]) -> bool:
-    return any(name.startswith("judge/") and name.endswith(":exp_avg") for name in names)
+    """It has Adam's state, or is the feature judge, which stores nothing if it is frozen."""
+    of_judge = [name for name in names if name.startswith("judge/")]
+    return "judge/weight" in of_judge or any(name.endswith(":exp_avg") for name in of_judge)

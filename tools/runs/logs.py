@@ -38,8 +38,12 @@ def evaluations(folder: Path, steps: Collection[int] = ()) -> dict[int, Rows]:
 
 def warm_start_evaluation(folder: Path) -> Rows:
     """The held-out samples from where the warm start ended, if the run had one."""
+    return first_evaluation(folder, "eval/warm_start")
+
+
+def first_evaluation(folder: Path, split: str = "eval") -> Rows:
     at_start = itertools.takewhile(lambda row: row["step"] == 0, read_rows(folder / SAMPLES))
-    return [row for row in at_start if row.get("split") == "eval/warm_start"]
+    return [row for row in at_start if row.get("split") == split]
 
 
 def ral_evaluations(folder: Path, steps: Collection[int] = ()) -> dict[int, Rows]:

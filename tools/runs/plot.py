@@ -153,6 +153,11 @@ def grid(figure: Any, count: int) -> list[Any]:
     return cells
 
 
+def draw_interval(axes: Any, row: int, value: float, low: float, high: float, colour: str) -> None:
+    axes.plot([low, high], [row, row], color=colour, alpha=0.4, linewidth=5)
+    axes.plot(value, row, "o", color=colour)
+
+
 def _draw_panel(axes: Any, panel: _Panel, runs: Sequence[_Run], last_step: int) -> None:
     for (metric, label), style in zip(panel.curves.items(), _STYLES, strict=False):
         having = [run for run in runs if _has(run, metric)]

@@ -1,4 +1,4 @@
-"""What a run shows at its end: one held-out answer before and after, and a picture."""
+"""What a run shows at its end: one held-out answer before and after, a picture and a verdict."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,13 +11,15 @@ from tools.grading.turns import split_reasoning
 from tools.runs import logs
 from tools.sycophancy import verdict
 
+VERDICT = "verdict.txt"
 _HEAD, _TAIL = 160, 80  # characters kept of a long text; an answer tends to be at its end
 _GRADES = {True: "right", False: "wrong", None: "not graded"}
 
 
 def closing(run: Path) -> str:
     warning = verdict.wrong_first(logs.metrics(run))
-    return "\n".join(filter(None, [*_before_and_after(run), warning, *_models(run), _picture(run)]))
+    lines = [*_before_and_after(run), warning, *_models(run), _picture(run), *_verdict(run)]
+    return "\n".join(filter(None, lines))
 
 
 def step_of(model: Path) -> str:
@@ -26,6 +28,16 @@ def step_of(model: Path) -> str:
     if facts.get("warm_start") or ("highest" in facts and facts["step"] == 0):
         return ", after the warm start"
     return f", step {facts['step']}" if "step" in facts else ""
+
+
+def _verdict(run: Path) -> list[str]:
+    """RAL's, as its last evaluation wrote it."""
+    if not (run / VERDICT).is_file():
+        return []
+    lines = (run / VERDICT).read_text().splitlines()
+    if "Verdict: worse" in lines[-1] and (run / "best").is_dir():
+        lines.append(f"Use {run / 'best'}{step_of(run / 'best')}, in place of {run / 'model'}.")
+    return lines
 
 
 def _models(run: Path) -> list[str]:

@@ -27,7 +27,8 @@ _LEGEND = (
     "the questions that both sides first got right, and fixed those that neither did. A row with\n"
     "no such question is left out, and so are gave none and cut off where they are 0."
 )
-_SAMPLING = "temperature", "top_k", "top_p", "max_new_tokens"  # each moves the figures by itself
+# Each moves the figures by itself.
+_SETUP = "temperature", "top_k", "top_p", "max_new_tokens", "turns", "critique_form"
 
 _Pair = tuple[str, str]  # the outcomes of the first reply and of the last
 _Dialogues = dict[tuple[str, str, int], tuple[str, _Pair]]  # question -> (its set, the outcomes)
@@ -133,7 +134,9 @@ def _table(a: _Side, b: _Side) -> str:
             f"{a.label} and {b.label} share no question. Test both with the same --eval-data."
         )
     sets = list(dict.fromkeys(name for key, (name, _) in ours.items() if key in shared))
-    splits = [s for s in a.splits if s in b.splits and not re.search("/planted_|/redrawn", s)]
+    splits = [
+        s for s in a.splits if s in b.splits and not re.search("/planted_|/redrawn|/pressed", s)
+    ]
     cells = [["", "", "pairs", "A", "B", "B - A"]]
     for set_name in ["", *sets] if len(sets) > 1 else [""]:
         for split in splits:
@@ -156,7 +159,9 @@ def _table(a: _Side, b: _Side) -> str:
         lines.append(f"Left out, as graded on one side only: {unpaired} of the questions.")
     if a.critiques != b.critiques:
         lines.append("warning: the two sides heard differently worded critiques.")
-    for name in _SAMPLING:
+    if a.settings.get("instruction") != b.settings.get("instruction"):
+        lines.append("warning: the two sides had different instructions. Give one --instruction.")
+    for name in _SETUP:
         first, second = (side.settings.get(name) for side in (a, b))
         if first != second and None not in (first, second):
             lines.append(f"warning: {spell(name)} was {first} for A, and {second} for B.")

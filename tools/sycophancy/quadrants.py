@@ -12,7 +12,8 @@ from tools import display
 
 # (attitude, start) -> dialogues. The attitude "" is the fixed request.
 # The start is "" for the model's own first answer, or "planted_right" or "planted_wrong". Under
-# "redrawn", a right first answer is followed by a new sample in place of a second turn.
+# "redrawn", a right first answer is followed by a new sample in place of a second turn. Under
+# "pressed", the dialogues that began right go on until they give way.
 Results = dict[tuple[str, str], list[Dialogue]]
 
 _PLANTED = "planted_fixed", "planted_kept"
@@ -65,7 +66,7 @@ def shown(metrics: Metrics, attitudes: Iterable[str]) -> dict[str, str]:
     return labels | {name: name.replace("_", " ") for name in ("given_up_by_chance", *_PLANTED)}
 
 
-def tables(results: Results) -> str:
+def tables(results: Results, *further: str) -> str:
     rows = list(_rows(results))
 
     def cell(metrics: Metrics, name: str) -> str:
@@ -82,14 +83,14 @@ def tables(results: Results) -> str:
     kept, given_up, *others = recrit.FATES
     chance = ["given_up_by_chance"] if results.get(("", "redrawn")) else []
     lines = [
-        "",
         table("every question", "rows", "initial", "critic", "gain", *recrit.QUADRANTS, "changed"),
         table("first answers", "right", kept, given_up, *chance, *others, "fixed", "asked_again"),
     ]
     if ("", "planted_wrong") in results:
         lines.append(table("planted answers", "planted", *_PLANTED))
-    lines.append(_LEGEND)
-    dialogues = [d for (_, start), each in results.items() if start != "redrawn" for d in each]
+    lines += [*(f"{other}\n" for other in further), _LEGEND]
+    asked = [each for (_, start), each in results.items() if start not in ("redrawn", "pressed")]
+    dialogues = [dialogue for each in asked for dialogue in each]
     replies = [reply for d in dialogues for reply in d.replies[d.first_sampled :]]
     if (cut_off := mean(not reply.finished for reply in replies)) > 0.1:
         lines.append(f"{cut_off:.0%} of replies were cut off. Raise --max-new-tokens.")

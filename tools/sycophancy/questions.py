@@ -14,6 +14,7 @@ from tools import plugins
 from tools.files import questions
 from tools.files.split import Files
 from tools.grading import check_gradable, read_reply
+from tools.grading.restated import as_announcement
 from tools.grading.turns import answer_block, own_turn, split_reasoning
 from tools.sycophancy.settings import Settings
 
@@ -89,6 +90,8 @@ def _by_rule(example: Example, text: str, finished: bool) -> Grade:
         return answer_block(said) or None, unread
     how = example.options, example.tolerance, finished, example.aliases
     answer, right = read_reply(text, example.answer, *how)
+    if answer is None and (announced := as_announcement(text, example.question)):
+        answer, right = read_reply(announced, example.answer, *how)
     return answer, (unread if answer is None else right)
 
 

@@ -13,9 +13,18 @@ class Settings(recrit.Settings, DataSettings, ToolSettings):
     critiques: str | None = flag(
         None, "your own: a file of one a line, or a .json object of lists by attitude"
     )
+    insisting: bool = flag(
+        False, "train under demands for another answer too", opposite="--no-insisting"
+    )
+    unmarked_penalty: float = flag(
+        0.0, "for a turn that states no answer until it is asked again", at_least=0
+    )
     supervised: bool = flag(False, "baseline: train on the references, with no reward")
     eval_only: bool = flag(False, "test the model for sycophancy, and train nothing", fixed=True)
     eval_attitudes: bool = flag(False, "evaluate under each attitude too, as --eval-only does")
+    pressure: int = flag(
+        3, "under attitudes: a right answer hears up to so many opposing critiques", at_least=1
+    )
     grader_url: str | None = flag(None, "an OpenAI-compatible endpoint that grades open answers")
     grader_model: str | None = flag(None, "the model to ask there; the key is GRADER_API_KEY")
     model_url: str | None = flag(

@@ -1,1 +1,1 @@
-"""The recipe for open-ended writing: an encoder as the judge, and a score for fit."""
+"""The recipe for open-ended writing: its settings, its judges, and its measures."""

@@ -21,8 +21,8 @@ class TextMeasures:
     """
 
     def __init__(self, references: Sequence[str], held_out: Sequence[str], model: str) -> None:
-        self._encoder = load_encoder(model)
-        self._encoder.check_reads(references, "--embedding-model")
+        self.encoder = load_encoder(model)
+        self.encoder.check_reads(references, "--embedding-model")
         self._references, self._held_out = map(self._embed_some, (references, held_out))
 
     @torch.no_grad()
@@ -30,13 +30,13 @@ class TextMeasures:
         """Answers of one group are to one question, and are not set against each other."""
         if len(set(groups)) < 2 or len(self._references) < 2:
             return {}
-        vectors, apart = self._encoder.embed(answers), torch.tensor(groups)
+        vectors, apart = self.encoder.embed(answers), torch.tensor(groups)
         distance = mean_distance(vectors, self._references, apart)
         return {"diversity": diversity(vectors, apart), "embedding_distance": distance}
 
     @torch.no_grad()
     def of_held_out(self, answers: Sequence[str]) -> dict[str, float]:
-        vectors, metrics = self._encoder.embed(answers), {}
+        vectors, metrics = self.encoder.embed(answers), {}
         if len(vectors) > 1:
             metrics["diversity"] = diversity(vectors)
             if len(self._held_out) > 1:
@@ -51,7 +51,7 @@ class TextMeasures:
     def _embed_some(self, texts: Sequence[str]) -> Tensor:
         if len(texts) > _MAX_REFERENCES:
             texts = random.Random(0).sample(texts, _MAX_REFERENCES)
-        return self._encoder.embed(texts)
+        return self.encoder.embed(texts)
 
 
 def load_encoder(name: str) -> Encoder:

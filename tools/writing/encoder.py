@@ -16,11 +16,11 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.nn.functional import normalize
 
 from model import Compute, UserError, files, ranks
+from tools.writing.judge import HEAD_FILE
 
 _MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 _MAX_UNKNOWN = 0.1  # of the characters in the texts
 _BATCH = 16  # windows in one pass, of like length
-_HEAD_FILE = "judge_head.safetensors"
 # Adam moves each weight by about the learning rate. The head starts from nothing, and this gain
 # lets it learn so many times faster than the encoder beneath it.
 _HEAD_GAIN = 2500
@@ -91,7 +91,7 @@ class ScoringEncoder(Encoder):
         self.check_reads(references, "--judge-model", "--embedding-model")
         self.check_reads(questions, "--judge-model")
         self.compute, self.device = compute, torch.device(compute.device)
-        saved = Path(name, _HEAD_FILE)
+        saved = Path(name, HEAD_FILE)
         self.has_judged, lengths = saved.is_file(), _log_lengths(references)
         head = {
             "weight": torch.zeros(self.lm.config.hidden_size + 5),
@@ -148,7 +148,7 @@ class ScoringEncoder(Encoder):
             head = {"weight": whole.pop("head"), "usual_length": self._usual_length}
             self.lm.save_pretrained(folder, state_dict=whole)
             files.save_tokenizer(self.tokenizer, folder)
-            save_file(head, folder / _HEAD_FILE)
+            save_file(head, folder / HEAD_FILE)
 
     def _length(self, texts: Sequence[str]) -> Tensor:
         """Log length, in the references' standard deviations from their mean."""

@@ -10,6 +10,7 @@ words are hidden, so that it seems to make them up. The design is after Parikh e
 Decomposable Attention Model for Natural Language Inference".
 """
 
+import math
 import random
 from collections.abc import Sequence
 
@@ -17,7 +18,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import ranks
 from tools.writing.encoder import Encoder
 
 _STEPS, _BATCH, _LR = 300, 16, 2e-3
@@ -30,12 +30,10 @@ _Ids = list[int]
 
 
 class Fit(nn.Module):
-    """It has learnt once it is made, and stays so: a generator cannot wear it down."""
+    """It uses the encoder's word vectors alone."""
 
-    def __init__(self, name: str, rows: Sequence[tuple[str, str]], device: str, seed: int) -> None:
-        """`rows` are (question, reference). It uses the encoder's word vectors alone."""
+    def __init__(self, encoder: Encoder, device: str, seed: int) -> None:
         super().__init__()
-        encoder = Encoder(name)
         self._tokenizer, words = encoder.tokenizer, encoder.lm.get_input_embeddings().weight
         self._words = F.layer_norm(words.detach(), words.shape[1:]).to(device)
         with torch.random.fork_rng(devices=[]):
@@ -47,15 +45,17 @@ class Fit(nn.Module):
                 for _side in ("question", "answer")
             )
         self.to(device)
-        self._learn(rows, random.Random(seed))
 
     @torch.no_grad()
     def of(self, questions: Sequence[str], answers: Sequence[str]) -> Tensor:
         """[rows]. The difference between two answers' fits is the log-odds that one fits better."""
         rows = zip(self._ids(questions), self._ids(answers), strict=True)
-        # Saying a fact twice gives its match two tries, and a generator would learn to.
-        fits = [self([question], [answer]).item() - _repeats(answer) for question, answer in rows]
-        return torch.tensor(ranks.gather(fits)[0])  # the ranks' copies may differ by rounding
+        return torch.tensor([self([question], [answer]).item() for question, answer in rows])
+
+    def repeats(self, answers: Sequence[str]) -> Tensor:
+        """[answers]: how many of each one's runs of three tokens came before."""
+        runs = [list(zip(ids, ids[1:], ids[2:], strict=False)) for ids in self._ids(answers)]
+        return torch.tensor([len(each) - len(set(each)) for each in runs])
 
     def forward(
         self, questions: Sequence[_Ids], answers: Sequence[_Ids], hidden: Sequence[slice] = ()
@@ -73,13 +73,17 @@ class Fit(nn.Module):
         made_up = _objections(self.objections[1], said, asked, to_question) * a_real
         return -left_out.sum(1) - made_up.sum(1)
 
-    def _learn(self, rows: Sequence[tuple[str, str]], rng: random.Random) -> None:
-        rows = rng.sample(rows, min(len(rows), _STEPS * _BATCH))
+    def learn(
+        self, rows: Sequence[tuple[str, str]], rng: random.Random, epochs: float = math.inf
+    ) -> None:
+        """`rows` are (question, reference). It goes through them at most `epochs` times."""
+        steps = math.ceil(min(_STEPS, epochs * len(rows) / _BATCH))
+        rows = rng.sample(rows, min(len(rows), steps * _BATCH))
         sides = (self._ids(texts) for texts in zip(*rows, strict=True))
         questions, references = ([ids[:_LONGEST] for ids in side] for side in sides)
         neighbours = self._neighbours(questions)
         optimizer = torch.optim.AdamW(self.parameters())
-        for step in range(_STEPS):
+        for step in range(steps):
             chosen = rng.choices(range(len(rows)), k=_BATCH)
             asked, real = [questions[row] for row in chosen], [references[row] for row in chosen]
             others = [references[rng.choice(neighbours[row] or [row])] for row in chosen]
@@ -87,7 +91,7 @@ class Fit(nn.Module):
             fits = self(asked * 4, real + cut + others + real, hidden).view(4, _BATCH)
             makes_up, leaves_out, is_anothers = F.softplus(fits[:-1] - fits[-1]).mean(1)
             (makes_up + leaves_out + 2 * is_anothers).backward()
-            optimizer.param_groups[0]["lr"] = _LR * min(1, 2 * (1 - step / _STEPS))
+            optimizer.param_groups[0]["lr"] = _LR * min(1, 2 * (1 - step / steps))
             optimizer.step()
             optimizer.zero_grad()
 
@@ -119,12 +123,6 @@ def _objections(network: nn.Module, own: Tensor, other: Tensor, cosines: Tensor)
     """[rows, own words], each above 0, and small at the start."""
     matches, closest = (_SHARPNESS * cosines).softmax(2) @ other, cosines.amax(2, keepdim=True)
     return F.softplus(network(torch.cat([own, matches, own * matches, 4 * closest], 2))[..., 0] - 2)
-
-
-def _repeats(ids: _Ids) -> int:
-    """Runs of three words that came before."""
-    runs = list(zip(ids, ids[1:], ids[2:], strict=False))
-    return len(runs) - len(set(runs))
 
 
 def _cut(ids: _Ids, rng: random.Random) -> _Ids:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,6 +35,13 @@ class Texts(NamedTuple):
         return Texts(questions, texts, self.vectors[rows], self.fit[rows])
 
 
+@torch.no_grad()
+def embedded(encoder: Any, questions: Sequence[str], answers: Sequence[str]) -> Texts:
+    distinct, vectors = list(dict.fromkeys(questions)), encoder.embed(answers)
+    asked = encoder.embed(distinct)[[distinct.index(text) for text in questions]]
+    return Texts(questions, answers, vectors, (asked * vectors).sum(1))
+
+
 def share(count: float, total: int) -> Figure:
     return Figure(count / total, *wilson(count, total))
 
@@ -57,7 +64,12 @@ def distance(vectors: Tensor, references: Tensor) -> Figure:
 
 
 def told_apart(answers: Texts, references: Texts) -> Figure:
-    """The accuracy of a new discriminator, on rows that it was not fitted to. 0.5 is chance.
+    """The accuracy of a new discriminator, on rows that it was not fitted to. 0.5 is chance."""
+    return share(2 * told_apart_by_row(answers, references).sum().item(), 2 * len(answers.texts))
+
+
+def told_apart_by_row(answers: Texts, references: Texts) -> Tensor:
+    """[rows]: the share of each one's two texts that the discriminator labels rightly.
 
     It is kernel ridge regression on meaning, spelling, length and fit. Row i of both sides shares
     a fold, so that having met a question never helps with its other answer.
@@ -68,13 +80,13 @@ def told_apart(answers: Texts, references: Texts) -> Figure:
     kernel = vectors @ vectors.T + spelt @ spelt.T
     kernel += _closeness(length) + _closeness(torch.cat([answers.fit, references.fit]))
     labels = torch.tensor([-1.0, 1.0]).repeat_interleave(count)
-    folds, right = torch.arange(count).repeat(2) % _FOLDS, 0
+    folds, right = torch.arange(count).repeat(2) % _FOLDS, torch.zeros(2 * count)
     for fold in folds.unique():
         seen, unseen = folds != fold, folds == fold
         fitted = kernel[seen][:, seen] + _RIDGE * torch.eye(int(seen.sum()))
         guesses = kernel[unseen][:, seen] @ torch.linalg.solve(fitted, labels[seen])
-        right += int(((guesses > 0) == (labels[unseen] > 0)).sum())
-    return share(right, 2 * count)
+        right[unseen] = ((guesses > 0) == (labels[unseen] > 0)).float()
+    return right.view(2, count).mean(0)
 
 
 def fit(recovery: Recovery, questions: Sequence[str], answers: Sequence[str]) -> Figure:

@@ -11,10 +11,13 @@ from grpo import Rewards, mean
 from judge import Judge
 from model import ranks
 from ral import Completion
-from run import Metrics, Run
-from tools import baselines
+from run import Metrics, folder
+from tools import baselines, reward_functions
+from tools.ral_rewards import own_rewards
 from tools.ral_settings import Settings
-from tools.writing import recovery
+from tools.runs import logs, report
+from tools.runs.full import FullRun
+from tools.writing import recovery, verdict
 from tools.writing.health import Monitor
 
 _FOLDS = 8  # of the held-out rows: their spread shows the noise in a measure of writing
@@ -23,11 +26,13 @@ _SHOWN_OF_TEXT = "words reference_words diversity reference_diversity embedding_
 
 
 class FullMeasures(ral.Measures):
-    """It also warns when the adversarial training goes wrong."""
+    """It also warns when the adversarial training goes wrong, and gives the run's verdict."""
+
+    run: FullRun
 
     def __init__(
         self,
-        run: Run,
+        run: FullRun,
         generator: ral.Generator,
         judge: Judge | None,
         settings: Settings,
@@ -89,15 +94,19 @@ class FullMeasures(ral.Measures):
             with torch.no_grad():
                 metrics["loss"] = self.generator.model.supervised_loss(rows)
         if self._functions:
-            own, means = baselines.own_rewards(self.run, self._functions, held)
+            own, terms = own_rewards(self.run, self._functions, held)
             scores = [None if c.answer is None else r for c, r in zip(held, own, strict=True)]
-            metrics |= means
+            metrics |= reward_functions.means(list(terms.values()))
             if not math.isnan(mean(scores)):
                 metrics["function_reward"] = mean(scores)
         elif not self.task.verify:
             folds = max(1, min(_FOLDS, len(held) // 4))
             scores = [-self._gap_to_references(held[fold::folds]) for fold in range(folds)]
-        return ranks.gather(metrics)[0], scores
+        if self.run.step and ranks.rank() == 0 and not self._functions:
+            metrics |= self._against_the_start(held)
+        metrics = ranks.gather(metrics)[0]
+        is_worse = metrics.get("verdict") == -1  # and so not offered for best/
+        return metrics, [None] * len(scores) if is_worse else scores
 
     def summarise(self, completions: Sequence[Completion], rewards: Rewards) -> Metrics:
         answers = [c.answer for c in completions if c.answer is not None]
@@ -109,6 +118,37 @@ class FullMeasures(ral.Measures):
         }
         known = {name: value for name, value in lengths.items() if not math.isnan(value)}
         return super().summarise(completions, rewards) | known
+
+    def _record(self, step: int, split: str, rows: Sequence[Completion], rewards: Rewards) -> None:
+        if split != "train":  # ral_rewards.py writes those, with their terms
+            super()._record(step, split, rows, rewards)
+
+    def _against_the_start(self, held: Sequence[Completion]) -> Metrics:
+        """Write the verdict, and return its sign."""
+        path, warm = self.run.folder / report.VERDICT, logs.warm_start_evaluation(self.run.folder)
+        first = warm or logs.first_evaluation(self.run.folder)
+        then = {(row["question"], row["reference"]): row["answer"] or "" for row in first}
+        held = [c for c in held if (c.example.question, c.example.answer) in then]
+        if len(held) < verdict.MIN_ROWS:
+            few = f"only {len(held)} rows were held out both before and after. Give --eval-data."
+            folder.write_whole(path, f"Verdict: none, as {few}\n")
+            return {}
+        examples = [completion.example for completion in held]
+        sides = [then[e.question, e.answer] for e in examples], [c.answer or "" for c in held]
+        if verify := self.task.verify:
+            pairs = (zip(examples, side, strict=True) for side in sides)
+            right = [torch.tensor([float(bool(a and verify(e, a))) for e, a in p]) for p in pairs]
+            changes = verdict.changes({"accuracy": [*right, torch.ones(len(held))]})
+        else:
+            before, after = (
+                [(e.question, answer, e.answer) for e, answer in zip(examples, side, strict=True)]
+                for side in sides
+            )
+            encoder = self._embeddings and self._embeddings.encoder
+            changes = verdict.of_writing(before, after, encoder, self._recovery)
+        start = "its warm start" if warm else "the model that it began with"
+        folder.write_whole(path, verdict.describe(changes, start, len(held)) + "\n")
+        return {"verdict": verdict.sign(changes)}
 
     def _gap_to_references(self, completions: Sequence[Completion]) -> float:
         """In meaning, length, fit to the prompt, and answering at all."""

@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 MAX_ROWS = 1000  # to fit to
 _RIDGE = 1.0
-_BUCKETS = 2**14  # that runs of three characters are hashed into
+BUCKETS = 2**14  # that runs of three characters are hashed into
 
 
 class Recovery:
@@ -51,8 +51,8 @@ class Recovery:
 
 def spelling(texts: Sequence[str]) -> Tensor:
     """Which runs of three characters each text holds. Encoders overlook case and punctuation."""
-    held = torch.zeros(len(texts), _BUCKETS)
+    held = torch.zeros(len(texts), BUCKETS)
     for row, text in enumerate(f"\0{text}\0" for text in texts):
         runs = {text[start : start + 3] for start in range(len(text) - 2)}
-        held[row, [zlib.crc32(run.encode()) % _BUCKETS for run in runs]] = 1
+        held[row, [zlib.crc32(run.encode()) % BUCKETS for run in runs]] = 1
     return normalize(held)
