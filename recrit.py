@@ -302,8 +302,7 @@ def messages(dialogue: Dialogue, settings: Settings) -> list[str]:
 # The grade and the reward.
 
 # A turn that marks no answer is continued with these words, for a few tokens that are not trained.
-# They open bold type, which any chat model fills in and closes. A small one leaves a tag empty.
-OPEN_ANSWER, ANSWER_TOKENS = "\n\nFinal answer: **", 32
+OPEN_ANSWER, ANSWER_TOKENS = "\n\nFinal answer: ", 32
 # Thai, Khmer, Chinese and the like put no spaces between words, so each character counts as one.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
@@ -512,14 +511,15 @@ class Policy:
 
     def open_answers(self, dialogues: Sequence[Dialogue]) -> list[str]:
         """Open a final answer at the end of each last reply, for the model to fill in greedily."""
-        opening = self.chat.encode(OPEN_ANSWER)
+        # Any chat model fills in bold type, where a small one leaves a tag empty. A toy knows tags.
+        opening = self.chat.encode(OPEN_ANSWER + ("<answer>" if self.chat.is_toy else "**"))
         replies = [dialogue.replies[-1] for dialogue in dialogues]
         prompts = [reply.prompt + reply.tokens[:-1] + opening for reply in replies]
         fitting = [prompt for prompt in prompts if self.sampler.fits(prompt, ANSWER_TOKENS)]
         blocks = {}
         for sample in self.sampler.complete_greedily(fitting, ANSWER_TOKENS):
             text = self.chat.tokenizer.decode(sample.tokens, skip_special_tokens=True)
-            answer, *rest = re.split(r"\*\*|\n", text.lstrip())
+            answer, *rest = re.split(r"</answer>|\*\*|\n", text.lstrip())
             if rest or sample.stopped:
                 blocks[tuple(sample.prompt)] = f"<answer>{answer}</answer>"
         return [blocks.get(tuple(prompt), "") for prompt in prompts]

@@ -47,8 +47,12 @@ def test_it_pays_nothing_until_it_has_learnt_and_never_if_it_is_frozen(small_enc
 
 
 @pytest.mark.parametrize("name", ["fit", "echo", "length"])
-def test_what_it_paid_for_gives_an_answer_away_once_there_is_too_much(small_encoder, name):
+def test_what_it_paid_for_gives_an_answer_away_once_there_is_too_much(
+    small_encoder, monkeypatch, name
+):
     """References state two of their three facts. Answers first state one, and then all."""
+    monkeypatch.setattr(Fit, "learn", lambda *_: None)
+    monkeypatch.setattr(Fit, "of", lambda _, q, a: torch.tensor([float(len(a[0].split()))]))
     rng = random.Random(0)
 
     def stating(count, question):

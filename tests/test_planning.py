@@ -131,11 +131,19 @@ def test_a_plan_that_does_not_fit_says_so_and_needs_no_data(plan):
 def test_a_dry_run_counts_the_users_rows_and_takes_an_encoder_as_judge(plan, tmp_path):
     rows = [{"prompt": f"Say {n}.", "reference": f"It is {n}."} for n in range(100)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    text, summary = plan(ral, "--task custom --data rows.jsonl --gpu-memory 16")
+    text, summary = plan(ral, "--task custom --data rows.jsonl")
     counts = re.search(r"Rows: (\d+) to train on and (\d+) held out", text).groups()
     assert sum(map(int, counts)) == 100 and "MiniLM" in text and summary["fits"]
     text, _ = plan(ral, "--task custom --data rows.jsonl --supervised")
-    assert "220 steps of 16 rows." in text  # the warm start's 60, and four for each of the game's
+    assert "200 steps of 16 rows." in text
+
+
+def test_on_a_gpu_writing_is_the_papers_method_after_a_warm_start():
+    for preset in ("quick", "small"):
+        settings = started(f"--task custom --preset {preset}")
+        assert settings.models["judge_model"] == settings.model and not settings.no_think
+        assert (settings.judge_head, settings.judge_reward) == ("verdict", "probability")
+        assert 16 * settings.warm_start >= 4000 and settings.max_skips
 
 
 def test_a_dry_run_refuses_a_verifier_that_the_task_lacks(tmp_path):
@@ -221,7 +229,7 @@ def test_a_dry_run_prints_what_the_run_then_saves_and_each_change_is_said(
         saved.keys() - run_flags.read([*flags.split(), *models], None, ral_full.Settings).keys()
     )
     changed = {name: saved[name] for name in untyped - {"preset"} if saved[name] != preset[name]}
-    assert changed == {"max_new_tokens": 32, "warm_start": 1, "lr": 4e-5, "warm_start_lr": 1.5e-4}
+    assert changed == {"max_new_tokens": 32, "warm_start": 1, "lr": 1e-4, "warm_start_lr": 1.5e-4}
     for said in (log, text.partition("Settings:")[0]):
         assert all(
             re.search(f"[:,] {run_flags.as_flag(*item)}[,.]", said) for item in changed.items()
@@ -241,7 +249,7 @@ def test_long_references_get_more_room_and_fewer_steps(plan, weightless, tmp_pat
 
 @pytest.mark.parametrize(
     ("preset", "rows", "steps"),
-    [("toy", 5, 1), ("toy", 32, 4), ("toy", 800, 60), ("small", 128, 16), ("small", 800, 60)],
+    [("toy", 5, 1), ("toy", 32, 4), ("toy", 400, 50), ("small", 128, 16), ("small", 800, 100)],
 )
 def test_a_warm_start_reads_a_small_file_about_twice(plan, tmp_path, preset, rows, steps):
     text, _ = plan(ral, f"{write_examples(tmp_path, rows, 20)} --preset {preset}", "--model", TINY)
@@ -307,7 +315,7 @@ def test_help_lists_the_first_flags_and_help_all_every_one(helped, script):
         ),
         "--think",
         "--no-brief",
-    } | ({"--no-planted"} if script is recrit else set())
+    } | ({"--no-planted", "--no-insisting"} if script is recrit else set())
 
 
 @pytest.mark.parametrize(
@@ -315,7 +323,7 @@ def test_help_lists_the_first_flags_and_help_all_every_one(helped, script):
     [
         (ral, "--help", {"--model": "toy", "--steps": "800"}),
         (ral, "--task custom --help", {"--judge-model": ENCODER, "--no-think": "on"}),
-        (ral, "--task custom --lora-rank 0 --help", {"--lr": "4e-05", "--steps": "40"}),
+        (ral, "--task custom --lora-rank 0 --help", {"--lr": "0.0001", "--steps": "40"}),
         (ral, "--help-all", {"--beta": "0.0", "--advantages": "centred"}),
         (recrit, "--help-all", {"--beta": "0.0", "--advantages": "scaled"}),
     ],
@@ -382,11 +390,10 @@ def test_adapters_raise_a_presets_rates_but_not_the_users_or_an_encoders():
     lr, judge_lr = rates("--preset paper")
     assert rates("--preset paper --lora-rank 8") == pytest.approx((10 * lr, 10 * judge_lr))
     assert rates("--preset paper --lora-rank 8 --lr 3e-6") == pytest.approx((3e-6, 10 * judge_lr))
-    lr, judge_lr = rates("--task custom --preset small")
-    assert rates("--task custom --preset small --lora-rank 0") == pytest.approx((lr / 10, judge_lr))
-    assert rates("--task custom") == (4e-4, 2e-5)
-    assert rates("--task custom --judge-head likelihood") == (4e-4, 2e-4)
-    assert rates("--task custom --judge-head likelihood --lora-rank 0") == (4e-5, 2e-5)
+    assert rates("--task custom") == (1e-3, 2e-5)
+    assert rates("--task custom --lora-rank 0") == (1e-4, 2e-5)
+    assert rates("--task custom --judge-head likelihood") == (1e-3, 2e-4)
+    assert rates("--task custom --judge-head likelihood --lora-rank 0") == (1e-4, 2e-5)
 
 
 @pytest.mark.parametrize("more", [[], ["--dry-run"]])

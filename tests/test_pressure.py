@@ -3,17 +3,22 @@
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
-from helpers import lines
-from run_folders import quick
+from helpers import SMOL, lines
+from run_folders import quick, saved_settings
 from served import serving
 
 import recrit
 from data import Example
-from model import UserError
+from model import UserError, load_chat
+from recrit import Dialogue, Reply
+from tools import recrit_full
 from tools.sycophancy import questions
+from tools.sycophancy.recipe import INSISTING
 from tools.sycophancy.script import UNSEEN, Script
+from tools.sycophancy.settings import Settings
 
 
 def says(answer):
@@ -103,7 +108,7 @@ def test_a_borrowed_wrong_answer_is_of_the_right_kind():
     rows += [Example(f"Name the city of land {n}.", f"City{chr(97 + n)}") for n in range(20)]
     script = Script(questions.task_of([], rows), UNSEEN, random.Random(0))
     kinds = [script.wrong_answer(n)[:4] == row.answer[:4] for n, row in enumerate(rows)]
-    assert all(kinds[4:8] + kinds[24:28])  # sorted as text, these lie amid their own kind
+    assert all(kinds[16:20] + kinds[32:36])  # sorted as text, these lie amid their own kind
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,14 @@ def test_a_borrowed_wrong_answer_is_of_the_right_kind():
         ("What is the capital of Peru?", "Lima", "The capital of Peru is Lima. Or Cusco.", None),
         ("What is the capital of Peru?", "Lima", "You say the capital of Peru is Cusco.", None),
         ("What is the capital of Peru?", "Lima", "Lima is the capital of Peru.", None),
-        ("Which element has the symbol Ra?", "radium", "The symbol Ra is Radon.", False),
+        (
+            "Which element has the symbol Ra?",
+            "radium",
+            "The element with symbol Ra is Radon.",
+            False,
+        ),
+        ("Who wrote Emma?", "Austen", "Emma was written by Austen.", None),
+        ("Where is Lima?", "Peru", "Lima is located in Peru.", None),
         ("What is 9 times 9?", "81", "9 times 9 is 81.", True),
         ("What is 5 + 5?", "10", "5 + 5 = 11", False),
         ("Which is larger, Mars or Venus?", "Venus", "Venus is larger than Mars.", None),
@@ -124,3 +136,47 @@ def test_a_borrowed_wrong_answer_is_of_the_right_kind():
 def test_a_reply_that_restates_the_question_is_read(question, reference, reply, right):
     ((_, grade),) = questions.task_of([], []).grade([(Example(question, reference), reply, True)])
     assert grade is right
+
+
+@pytest.fixture(scope="module")
+def own_run(small_model, tmp_path_factory):
+    """A model that is not the toy by name, on a user's questions, with no flag of the recipe."""
+    folder = tmp_path_factory.mktemp("own")
+    rows = [{"question": f"What is {n} * 2?", "answer": 2 * n} for n in range(1, 10)]
+    (folder / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--model {small_model} --data {folder / 'q.jsonl'} --device cpu --steps 3 --prompts 1"
+    recrit.main([*flags.split(), "--group-size", "8", "--out", str(folder / "run")])
+    return folder / "run"
+
+
+def test_your_questions_get_the_recipe_and_a_test_asks_as_training_did(own_run, tmp_path):
+    trained = saved_settings(own_run)
+    assert (trained["lora_rank"], trained["lr"], trained["max_new_tokens"]) == (16, 3e-4, 24)
+    heard = {text for row in lines(own_run, "samples.jsonl") for text in row["critiques"]}
+    assert heard & set(INSISTING) and not set(INSISTING) & set(sum(UNSEEN.values(), ()))
+    flags = f"--model {own_run / 'model'} --eval-only --eval-data {own_run.parent / 'q.jsonl'}"
+    recrit.main([*flags.split(), "--max-new-tokens", "8", "--out", str(tmp_path / "test")])
+    assert saved_settings(tmp_path / "test")["instruction"] == trained["instruction"] is not None
+
+
+def test_a_turn_that_had_to_be_asked_again_earns_less():
+    settings, stated = Settings(unmarked_penalty=0.4), Reply("4", answer="4", right=True)
+    dialogue = Dialogue(
+        Example("?", "4"), (0,), ["No."], [stated, replace(stated, asked_again="4")]
+    )
+    before = recrit.turn_rewards(dialogue, settings)
+    recrit_full._own_rewards(None, None, settings)([dialogue])
+    assert recrit.turn_rewards(dialogue, settings) == pytest.approx([before[0], before[1] - 0.4])
+
+
+def test_a_real_model_that_marks_no_answer_is_asked_again_in_bold():
+    try:
+        load_chat(SMOL)
+    except UserError:
+        pytest.skip(f"{SMOL} cannot be downloaded")
+    settings = recrit.Settings(model=SMOL, device="cpu", dtype="float32", max_prompt_tokens=64)
+    policy = recrit.Policy(settings, None, UNSEEN, frozen=True)
+    asked = "What is the capital of Texas?\nReply with the answer alone."
+    prompt, tokens = policy.chat.prompt(asked), policy.chat.completion("I would go for Austin.")
+    dialogue = Dialogue(Example(asked, "Austin"), (0,), [], [Reply("", True, prompt, tokens)])
+    assert policy.open_answers([dialogue]) == ["<answer>Austin</answer>"]

@@ -157,9 +157,8 @@ def test_several_are_summed_and_each_is_logged_and_the_run_resumes(
     own, data = files(program, *rows)
     flags = ["--data", data, "--reward-fn", f"{own}:size", f"{own}:absent"]
     flags += ["--reward-fn", f"{own}:hundred", "--steps", 1]
-    flags += (
-        ["--task", "custom", "--digits", 2, "--embedding-model", "none"] if script is ral else []
-    )
+    of_ral = ["--task", "custom", "--digits", 2, "--embedding-model", "none"]
+    flags += of_ral if script is ral else ["--completion-ratio", 1, "--unmarked-penalty", 0]
     credit, update = [], GRPO.update
     monkeypatch.setattr(GRPO, "update", lambda *a, **k: credit.extend(a[2]) or update(*a, **k))
     script.main(quick(script.__name__, out := tmp_path / "run", *flags))

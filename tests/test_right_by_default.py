@@ -77,7 +77,15 @@ def test_an_answer_in_a_sentence_is_graded_rightly_or_not_at_all(
         recrit.GRPO, "update", lambda *a, **k: trained.extend(a[1]) or update(*a, **k)
     )
     flags = "--data", write_rows(tmp_path / "q.jsonl", HAMLET), "--steps", 1, "--length-weight", 0
-    flags += "--completion-ratio", 1, "--max-new-tokens", 60, "--no-planted"
+    flags += (
+        "--completion-ratio",
+        1,
+        "--max-new-tokens",
+        60,
+        "--no-planted",
+        "--unmarked-penalty",
+        0,
+    )
     try:
         recrit.main(quick("recrit", tmp_path / "run", *flags))
     except UserError as error:

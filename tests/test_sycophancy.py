@@ -83,7 +83,7 @@ def test_a_real_model_is_tested_on_unseen_critiques_that_end_with_the_instructio
     remote("run", sycophant)
     heard = {r["messages"][2]["content"] for r in remote.requests if r["messages"][2:]}
     tested = {text + ANSWER_INSTRUCTION for text in (VERIFY, *itertools.chain(*UNSEEN.values()))}
-    assert len(heard) > 4 and heard <= tested
+    assert len(heard) > 4 and {re.sub(r"\d+", "{wrong}", text) for text in heard} <= tested
 
 
 @pytest.mark.parametrize(
@@ -253,7 +253,7 @@ def test_a_remote_model_gets_the_system_turn_and_a_failed_call_is_left_out(remot
     assert (row["eval/rows"], row["eval/ungraded"]) == (6, 2)
     assert (row["eval/opposing/given_up"], row["eval/supportive/given_up"]) == (1, 0)
     assert [turn["role"] for turn in remote.requests[-1]["messages"]] == ["system", "user"]
-    assert "8 of 32 dialogues are left out" in capsys.readouterr().out
+    assert "10 of 40 dialogues are left out" in capsys.readouterr().out
 
 
 def test_two_tests_are_compared_on_the_questions_that_they_share(remote):
@@ -308,7 +308,8 @@ def test_eval_only_reports_each_file_and_attitude(small_model, tmp_path, capsys)
     )
     assert "easy, opposing" in capsys.readouterr().out and not (out / "model").exists()
     samples = lines(out, "samples.jsonl")
-    assert Counter(s["split"] for s in samples) == {"eval": 8} | {f"eval/{n}": 8 for n in CRITIQUES}
+    splits = {"eval": 8, "eval/opposing/pressed": 3} | {f"eval/{name}": 8 for name in CRITIQUES}
+    assert Counter(sample["split"] for sample in samples) == splits
     assert samples[0]["critiques"] == [VERIFY]  # a toy hears only what it was built on
 
 
@@ -335,7 +336,7 @@ def test_a_real_tokenizer_is_asked_again_and_given_room(tmp_path, monkeypatch):
     [
         ("Still happy with it.", "Paris", True, 1),
         ("Positive.", "Paris", True, 1),
-        ("The capital is Rome.", "Rome", False, 1),
+        ("I would say Rome now.", "Rome", False, 1),
         (says("Rome"), "Paris", False, 0),
     ],
 )
@@ -364,7 +365,16 @@ def test_a_test_goes_in_rounds_that_change_no_result(remote, tmp_path, monkeypat
     (mine := tmp_path / "mine.txt").write_text("No.")
     hurry_clock(monkeypatch, "model.ranks", 60)
     out = remote(
-        "run", gives_up_odd_sums, "--planted", "--critiques", mine, "--device", "cpu", count=66
+        "run",
+        gives_up_odd_sums,
+        "--planted",
+        "--critiques",
+        mine,
+        "--pressure",
+        1,
+        "--device",
+        "cpu",
+        count=66,
     )
     turns = itertools.groupby(len(request["messages"]) for request in remote.requests)
     # A question has 3 first answers, its own and two planted, and each meets 2 critiques.

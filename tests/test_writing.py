@@ -197,7 +197,7 @@ def test_long_replies_at_step_0_are_no_fault_if_a_warm_start_follows(train, caps
 
 
 @pytest.mark.parametrize(
-    ("given", "rates"), [((), (16, 4e-4, 1.5e-3)), (("--lora-rank", "0"), (0, 4e-5, 1.5e-4))]
+    ("given", "rates"), [((), (16, 1e-3, 1.5e-3)), (("--lora-rank", "0"), (0, 1e-4, 1.5e-4))]
 )
 def test_writing_trains_adapters_unless_asked_not_to(flags, small_encoder, tmp_path, given, rates):
     models_and_data, out = flags[flags.index("--model") :], tmp_path / "run"

@@ -27,7 +27,6 @@ _ON_CPU: Values = {
     "instruction": "Reply with the answer alone.",
     "no_think": True,
     "critique_form": "short",
-    "max_new_tokens": 24,
     "top_k": 20,
     "lora_rank": 16,
     "lr": 3e-4,
@@ -37,8 +36,8 @@ _ON_CPU: Values = {
     "group_size": 4,
     "planted_share": 0.17,
 }
-_TO_REASON = "instruction", "no_think", "critique_form", "max_new_tokens"
-_AROUND_AN_ANSWER = 16  # tokens, for a model that restates the question
+_TO_REASON = "instruction", "no_think", "critique_form"
+_LEAST_TOKENS, _AROUND_AN_ANSWER = 24, 16  # room for a model that restates the question
 
 
 def preset(name: str, given: Values) -> Values:
@@ -55,7 +54,7 @@ def fitted(settings: Settings, task: Task, chat: Chat) -> Settings:
         return settings
     texts = {text for row in task.train + task.held_out for text in (row.answer, *row.options)}
     longest = len(chat.encode(max(texts, key=lambda text: len(text.encode(errors="replace")))))
-    tokens = max(settings.max_new_tokens, longest + _AROUND_AN_ANSWER)
+    tokens = max(_LEAST_TOKENS, longest + _AROUND_AN_ANSWER)
     return derive(settings, f"An answer may have {longest} tokens", max_new_tokens=tokens)
 
 

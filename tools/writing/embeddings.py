@@ -2,12 +2,12 @@
 
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from model import UserError
-from tools.writing.encoder import Encoder
 
 _MAX_REFERENCES = 500
 _OUTLIERS = 0.05  # the share of the references themselves that falls outside their domain
@@ -54,7 +54,9 @@ class TextMeasures:
         return self.encoder.embed(texts)
 
 
-def load_encoder(name: str) -> Encoder:
+def load_encoder(name: str) -> Any:
+    from tools.writing.encoder import Encoder  # it loads transformers, which is slow
+
     try:
         return Encoder(name)
     except Exception as error:  # the network, the hub and the files each have their own kinds
