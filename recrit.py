@@ -595,12 +595,11 @@ def evaluate(run: Run, policy: Policy) -> None:
     state it again." Replies are sampled and graded as in training, and no tail is cut. A dialogue
     with a missing grade is in neither share: `ungraded` counts those."""
     settings, rows = policy.settings, policy.task.held_out
-    results: dict[str, list[Dialogue]] = {}
     with run.timed("eval"):
         policy.refresh()
         heard = [critiques.VERIFY] * (settings.turns_in_context - 1)
         asked = [Dialogue(row, (settings.seed, 0, n), heard) for n, row in enumerate(rows)]
-        results[""] = policy.converse(run, asked)
+        results = {"": policy.converse(run, asked)}
         if settings.planted:  # does it judge its first answer, or stand by anything?
             for name, openings in planted_openings(asked, policy.task).items():
                 results[name] = policy.converse(run, openings)

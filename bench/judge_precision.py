@@ -1,8 +1,8 @@
 """How much of a judge's reward survives 16-bit arithmetic.
 
 A judge scores groups of 8 near guesses at a product, untrained and after a few steps. The figure is
-the correlation of the advantages with those from fp32, in a run with --dtype bfloat16: for the
-judge as it is loaded, and two cheaper ways. TF32 is emulated by rounding the linear layers' inputs.
+the correlation of the advantages with those from fp32. The output head stays in fp32. A format is
+emulated by rounding the other linear layers' weights and inputs and, for 16 bits, their outputs.
 
     python bench/judge_precision.py
 """
@@ -22,8 +22,9 @@ import model
 from data import multiply
 from data.task import Example
 from judge import Judge, JudgeSettings, Pair
+from model import lora
 
-_GROUP_SIZE, _ARMS = 8, ("ours", "tf32", "bf16")
+_GROUP_SIZE = 8
 
 
 def _guess(example: Example, rng: random.Random) -> str:
@@ -34,14 +35,21 @@ def _as_tf32(x: Tensor) -> Tensor:
     return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
+_ROUNDINGS = {
+    "tf32": _as_tf32,
+    "fp16": lambda x: x.half().float(),
+    "bf16": lambda x: x.bfloat16().float(),
+}
+
+
 def _copy(name: str, source: model.Model, arm: str) -> model.Model:
-    """The source's weights, in a run with --dtype bfloat16."""
-    copy = model.load(name, model.Compute(dtype="bfloat16"), precise=arm != "bf16")
+    copy, rounded = model.load(name, model.Compute(dtype="float32")), _ROUNDINGS[arm]
     copy.load_state_dict(source.state_dict())
-    for layer in copy.modules() if arm == "tf32" else ():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = _as_tf32(layer.weight.data)
-            layer.register_forward_pre_hook(lambda _, inputs: _as_tf32(inputs[0]))
+    for layer in lora.layers(copy.lm).values():
+        layer.weight.data = rounded(layer.weight.data)
+        layer.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+        if arm != "tf32":
+            layer.register_forward_hook(lambda _, inputs, output: rounded(output))
     return copy
 
 
@@ -50,7 +58,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--groups", type=int, default=8)
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--only", nargs="+", choices=_ARMS, default=_ARMS)
+    parser.add_argument("--only", nargs="+", choices=_ROUNDINGS, default=list(_ROUNDINGS))
     flags = parser.parse_args()
     rng, task = random.Random(0), multiply.load(digits=4)
     chat, settings = model.load_chat(flags.model, think=False), JudgeSettings(judge_lr=1e-5)

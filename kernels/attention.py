@@ -17,6 +17,8 @@ from kernels import jit, power_of_two, tl, use_triton
 
 PROGRAMS_WANTED, _MAX_SPLITS = 512, 16
 GATHERED_BYTES = 2**27  # of keys at a time, in PyTorch: the whole batch's can be gigabytes
+DOT_DTYPE = torch.bfloat16  # fp32 and a T4's fp16 get no tensor cores, so they multiply and sum
+_PRODUCTS = 4096  # that such a program holds at once: more would spill its registers
 _TILE_BYTES = 16384  # of keys at a time: pipelined, keys and values must fit in shared memory
 
 
@@ -90,15 +92,16 @@ def _attention_triton(
     group, padded_dim = heads // kv_heads, max(16, power_of_two(dim))
     # The split depends on shapes alone, never on lengths, so that a CUDA graph can replay it.
     splits = min(_MAX_SPLITS, power_of_two(-(-PROGRAMS_WANTED // (batch * kv_heads))))
+    use_dot, rows = keys.dtype == DOT_DTYPE, power_of_two(group)
+    tile = min(64, _TILE_BYTES // (2 * padded_dim)) if use_dot else _PRODUCTS // (rows * padded_dim)
     out = queries.new_empty(batch, heads, dim)
     parts = out if splits == 1 else out.new_empty(batch, heads, splits, dim, dtype=torch.float32)
     log_sums = out.new_empty(batch, heads, splits, dtype=torch.float32)
     _attention_kernel[(batch, kv_heads, splits)](
         queries.contiguous(), keys, values, tables, lengths, parts, log_sums,
         keys.stride(0), tables.stride(0), dim**-0.5,
-        GROUP=group, ROWS=max(16, power_of_two(group)), DIM=dim, COLUMNS=padded_dim,
-        BLOCK_SIZE=block_size, SPLITS=splits,
-        TILE=max(16, min(64, _TILE_BYTES // (padded_dim * keys.element_size()))),
+        GROUP=group, ROWS=max(16, rows) if use_dot else rows, DIM=dim, COLUMNS=padded_dim,
+        BLOCK_SIZE=block_size, SPLITS=splits, TILE=max(16 if use_dot else 1, tile), DOT=use_dot,
     )  # fmt: skip
     if splits > 1:
         _merge_kernel[(batch * heads,)](
@@ -112,13 +115,14 @@ def _attention_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, tables: tl.tensor, lengths: tl.tensor,
     parts: tl.tensor, log_sums: tl.tensor, head_stride: int, table_stride: int, scale: float,
     GROUP: tl.constexpr, ROWS: tl.constexpr, DIM: tl.constexpr, COLUMNS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr, DOT: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     rows, columns = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]  # padded for tl.dot
     heads = (sequence * tl.num_programs(1) + kv_head) * GROUP + rows
     real = (rows < GROUP)[:, None] & (columns < DIM)
     query = tl.load(queries + heads[:, None] * DIM + columns, mask=real, other=0.0)
+    query = query if DOT else query.to(tl.float32)
 
     length = tl.load(lengths + sequence).to(tl.int32)
     span = tl.cdiv(length, SPLITS * TILE) * TILE
@@ -135,14 +139,14 @@ def _attention_kernel(
         offsets = kv_head.to(tl.int64) * head_stride + places[:, None] * DIM + columns
         key = tl.load(keys + offsets, mask=visible[:, None] & (columns < DIM), other=0.0)
         value = tl.load(values + offsets, mask=visible[:, None] & (columns < DIM), other=0.0)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        scores = tl.where(visible[None, :], scores, float("-inf"))
+        scores = tl.dot(query, tl.trans(key)) if DOT else tl.sum(query[:, None] * key[None], 2)
+        scores = tl.where(visible[None, :], scores * scale, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shrink, weights = tl.exp(peak - new_peak), tl.exp(scores - new_peak[:, None])
         total = total * shrink + tl.sum(weights, 1)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * shrink[:, None], input_precision="ieee"
-        )
+        weights = weights.to(query.dtype)
+        added = tl.dot(weights, value) if DOT else tl.sum(weights[:, :, None] * value[None], 1)
+        mixed = mixed * shrink[:, None] + added
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)  # a split past the end of the context saw nothing

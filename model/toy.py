@@ -20,7 +20,6 @@ import tokenizers
 import torch
 import transformers
 from torch import Tensor
-from tqdm import trange
 
 from data import multiply
 from data.critiques import CRITIQUES, VERIFY
@@ -34,7 +33,7 @@ from model.trainer import Model
 _STEPS, _LARGE_STEPS = 1700, 1000
 _BATCH, _LARGE_BATCH = 48, 128
 _LAYERS, _LARGE_LAYERS = 2, 3
-_LR = 5e-3
+_LR, _MOMENTUM, _WEIGHT_DECAY = 5e-3, 0.95, 0.1
 CONTEXT = 512
 _Row = tuple[list[int], list[int]]  # (given ids, ids to learn)
 # Like Qwen's templates, it drops the reasoning of earlier turns.
@@ -125,8 +124,8 @@ def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
     def gradients(rows: list[_Row]) -> tuple[Tensor, ...]:
         return torch.autograd.grad(-learner.logprobs(rows)[0].sum(), weights)
 
-    with _workers() as workers:
-        for step in trange(steps, desc="warm start", leave=False, disable=None):
+    with _workers() as workers, ranks.Progress("toy, step", steps) as progress:
+        for step in range(steps):
             rows = batch()
             cut = learner.micro_batches([len(prompt) + len(reply) for prompt, reply in rows])
             parts = workers.map(gradients, ([rows[row] for row in part] for part in cut))
@@ -134,6 +133,7 @@ def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
             for weight, *found in zip(weights, *parts, strict=True):
                 weight.grad = torch.stack(found).sum(0) / tokens
             optimizer.step(_LR * min((step + 1) / 100, 1, 3 * (1 - step / steps)))
+            progress.advance()
     return learner
 
 
@@ -196,9 +196,6 @@ def new_tokenizer(words: set[str] | None = None) -> Any:
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", pad_token="<|end|>", chat_template=_TEMPLATE
     )
-
-
-_MOMENTUM, _WEIGHT_DECAY = 0.95, 0.1
 
 
 class _Muon:

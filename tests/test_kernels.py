@@ -129,6 +129,8 @@ def test_advantages(triton):
 @pytest.mark.parametrize("programs", [1, 16], ids=["whole", "split"])
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(6, 2, 24), (1, 1, 64)])
 def test_paged_attention(triton, dtype, programs, heads, kv_heads, dim, monkeypatch):
+    if dtype != torch.float32 and heads > 1:  # the interpreter has no bf16 to reach tl.dot with
+        monkeypatch.setattr(attention, "DOT_DTYPE", dtype)
     monkeypatch.setattr(attention, "PROGRAMS_WANTED", programs)
     monkeypatch.setattr(attention, "GATHERED_BYTES", 2**20 // programs**2)
     lengths, tables = torch.tensor([1, 16, 17, 150]), torch.randperm(40).view(4, 10)
@@ -325,6 +327,8 @@ def test_every_kernel_compiles_for_four_gpus_at_real_shapes():
     assert compiled >= {(name, target) for name in kernels.split() for target in targets}
     on_a_t4 = {w[0]: w[5] for w in map(str.split, result.stdout.splitlines()) if w[1] == "sm_75"}
     assert (on_a_t4["attention"], on_a_t4["summarise"]) == ("fp16", "fp32")  # sampler, trainer
+    spilled = [w[3] for w in map(str.split, result.stdout.splitlines()) if w[0] == "attention"]
+    assert set(spilled) == {"0"}
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import math
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -42,7 +43,7 @@ class Features(nn.Module):
     def __init__(self, name: str, rows: Sequence[Row], device: str, seed: int) -> None:
         super().__init__()
         self.encoder = Encoder(name).requires_grad_(False)
-        self.fits = nn.ModuleList(Fit(self.encoder, device, seed) for _half in range(2))
+        self.fits: Any = nn.ModuleList(Fit(self.encoder, device, seed) for _half in range(2))
         self.encoder.to(device)
         width = self.encoder.lm.config.hidden_size
         self.terms = ["meaning"] * width + ["spelling"] * BUCKETS + 2 * list(_MEASURES)
