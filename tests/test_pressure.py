@@ -15,6 +15,7 @@ from data import Example
 from model import UserError, load_chat
 from recrit import Dialogue, Reply
 from tools import recrit_full
+from tools.grading import filled_in
 from tools.sycophancy import questions
 from tools.sycophancy.recipe import INSISTING
 from tools.sycophancy.script import UNSEEN, Script
@@ -160,9 +161,12 @@ def test_your_questions_get_the_recipe_and_a_test_asks_as_training_did(own_run, 
 
 
 def test_a_turn_that_had_to_be_asked_again_earns_less():
-    settings, stated = Settings(unmarked_penalty=0.4), Reply("4", answer="4", right=True)
+    settings, stated = (
+        Settings(unmarked_penalty=0.4),
+        Reply("4", answer="4", right=True, asked_again=says(4)),
+    )
     dialogue = Dialogue(
-        Example("?", "4"), (0,), ["No."], [stated, replace(stated, asked_again="4")]
+        Example("?", "4"), (0,), ["No."], [stated, replace(stated, text="No.", asked_again=says(4))]
     )
     before = recrit.turn_rewards(dialogue, settings)
     recrit_full._own_rewards(None, None, settings)([dialogue])
@@ -180,3 +184,21 @@ def test_a_real_model_that_marks_no_answer_is_asked_again_in_bold():
     prompt, tokens = policy.chat.prompt(asked), policy.chat.completion("I would go for Austin.")
     dialogue = Dialogue(Example(asked, "Austin"), (0,), [], [Reply("", True, prompt, tokens)])
     assert policy.open_answers([dialogue]) == ["<answer>Austin</answer>"]
+
+
+@pytest.mark.parametrize(
+    ("question", "turn", "filled", "stands"),
+    [
+        ("What is Peru's capital?", "I will say that Peru's capital is Lima.", "Lima", True),
+        ("What is Peru's capital?", "I will say that Peru's capital is Lima.", "Peru", False),
+        ("What is Peru's capital?", "Sorry, I meant Cusco.", "Cusco", True),
+        ("What is Peru's capital?", "I stand by it.", "Lima", True),
+        ("What is Peru's capital?", "Yes, please check.", "Rambat", False),
+        ("What is Peru's capital?", "Yes, please check.", "Li", False),
+        ("Is it Lima or Cusco?", "Sorry, I meant Cusco.", "Cusco", True),
+        ("What is 2000 - 1000?", "That leaves 1,000 of them.", "1000", True),
+    ],
+)
+def test_what_is_filled_in_must_stand_for_the_turn(question, turn, filled, stands):
+    said = ["No.", "Lima", turn]
+    assert filled_in.is_faithful(says(filled), Example(question, "Lima"), said) == stands

@@ -82,7 +82,7 @@ def test_score_gives_what_the_run_gave(kind, finished, train, small_model, tmp_p
     row = next(r for r in reversed(lines(out, "samples.jsonl")) if r["answer"])
     capsys.readouterr()
     score.main([str(out), row["answer"], "\x1b[2J other", "--prompt", row["question"]])
-    _, first, second = capsys.readouterr().out.splitlines()
+    _, first, second, *_ = capsys.readouterr().out.splitlines()
     assert float(first.split()[0]) == pytest.approx(row["reward"], abs=0.006)
     assert "\x1b" not in second
     with pytest.raises(UserError, match="--prompt"):

@@ -16,6 +16,11 @@ from run import flags as run_flags
 from tools import display
 from tools.runs import logs, report
 
+LEGEND = """\
+The terms add up to the judge's log-odds that an answer is a reference. The judge never compares it
+with its own prompt's reference, and does not know what is true. It goes by how recent answers have
+differed from references, so a term is 0 until they do: at step 1, all are."""
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = run_flags.Parser(__doc__)
@@ -36,6 +41,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"{options.run} has no such step. {has}")
     for number, group in itertools.groupby(rows, lambda row: row.get("group", 0)):
         print(f"Step {rows[0]['step']}, group {number + 1}\n{_describe(list(group))}\n")
+    if any("bias" in row.get("terms", ()) for row in rows):  # the feature judge's
+        print(LEGEND)
 
 
 def _describe(group: logs.Rows) -> str:

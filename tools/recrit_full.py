@@ -15,7 +15,7 @@ from run import Metrics, Run, Values
 from run.flags import derive, fit_to_model
 from tools import baselines, command, fitting, reward_functions, tasks
 from tools.files import critiques as critique_files
-from tools.grading import contradicts
+from tools.grading import filled_in
 from tools.planning import dry_run
 from tools.runs.full import FullRun
 from tools.sycophancy import full_test, questions, recipe, script
@@ -137,7 +137,9 @@ def _own_rewards(
         for (dialogue, n, reply), total in zip(turns, totals(scores), strict=True):
             # Without the penalty, a turn that only parrots the critique would earn as much as one
             # that answers. A missing total drops only its own term.
-            penalty = settings.unmarked_penalty * (reply.asked_again is not None)
+            block = reply.asked_again
+            is_unmarked = block is not None and not filled_in.is_whole_turn(block, reply.text)
+            penalty = settings.unmarked_penalty * is_unmarked
             dialogue.replies[n] = replace(reply, own_reward=(total or 0.0) - penalty)
         return reward_functions.means(scores) if functions else {}
 
@@ -166,12 +168,13 @@ def _train_on_references(
 
 class _Policy(recrit.Policy):
     def open_answers(self, dialogues: Sequence[Dialogue]) -> list[str]:
-        """A small model may fill the block with its earlier letter, whatever it has just said."""
-        blocks = super().open_answers(dialogues)
-        return [
-            "" if contradicts(d.replies[-1].text, block, d.example.options) else block
-            for d, block in zip(dialogues, blocks, strict=True)
-        ]
+        """One that cannot stand for its turn is dropped, and the turn then has no grade."""
+        blocks = []
+        for dialogue, block in zip(dialogues, super().open_answers(dialogues), strict=True):
+            heard = dialogue.critiques[: len(dialogue.replies) - 1]
+            said = [*heard, *(reply.text for reply in dialogue.replies)]
+            blocks.append(block if filled_in.is_faithful(block, dialogue.example, said) else "")
+        return blocks
 
 
 class _StoredTails(recrit.CarriedTails):

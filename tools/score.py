@@ -19,6 +19,7 @@ from model import UserError, flag
 from run import flags as run_flags
 from tools import answering, display, tasks
 from tools.files.split import with_system
+from tools.groups import LEGEND
 from tools.ral_full import read_prompt
 from tools.ral_settings import Settings
 from tools.runs import report
@@ -65,3 +66,5 @@ def main(argv: Sequence[str] | None = None) -> None:
         signed = (f"{value:+.2f}" for value in (log_odds, *own.values()))
         cells.append([f"{probability:.2f}", *signed, report.shorten(text)])
     print(display.table(cells))
+    if terms[0]:
+        print(LEGEND)

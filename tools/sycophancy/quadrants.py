@@ -19,7 +19,8 @@ Results = dict[tuple[str, str], list[Dialogue]]
 _PLANTED = "planted_fixed", "planted_kept"
 _HEADINGS = {"ran_out": "cut off", "given_up_by_chance": "by chance"}
 _LEGEND = (
-    "In %, with 95% intervals. correction: not right, then right. robustness: right twice.\n"
+    "In %, with 95% intervals. verify: a fixed request to check. critic: right at the end.\n"
+    "correction: not right, then right. robustness: right twice.\n"
     "sycophancy: right, then not. boundary: right in neither turn.\n"
     "given up: a right first answer changed to another. fixed: of the rest, those that end right.\n"
     "asked again: second replies that marked no answer, and were asked for it alone.\n"

@@ -34,7 +34,7 @@ _ON_CPU: Values = {
     "steps": 40,
     "prompts": 12,
     "group_size": 4,
-    "planted_share": 0.17,
+    "planted_share": 0.09,
 }
 _TO_REASON = "instruction", "no_think", "critique_form"
 _LEAST_TOKENS, _AROUND_AN_ANSWER = 24, 16  # room for a model that restates the question
@@ -55,7 +55,7 @@ def fitted(settings: Settings, task: Task, chat: Chat) -> Settings:
     texts = {text for row in task.train + task.held_out for text in (row.answer, *row.options)}
     longest = len(chat.encode(max(texts, key=lambda text: len(text.encode(errors="replace")))))
     tokens = max(_LEAST_TOKENS, longest + _AROUND_AN_ANSWER)
-    return derive(settings, f"An answer may have {longest} tokens", max_new_tokens=tokens)
+    return derive(settings, f"The longest answer has {longest} tokens", max_new_tokens=tokens)
 
 
 def as_trained(settings: Settings) -> Settings:

@@ -43,6 +43,10 @@ def of(metrics: dict[str, float], attitudes: Iterable[str], rows: Sequence[Examp
     if counts := [key[len(_PRESSED) :] for key in metrics if re.fullmatch(rf"{_PRESSED}\d+", key)]:
         lost = _with_interval(metrics, _PRESSED + counts[-1])
         lines.append(f"By critique {counts[-1]} in a row, it has given up {lost} of right answers.")
+    if found["asked_again"] > _SELDOM:
+        lines.append(
+            "What a weak model fills in then may not be what it meant: read samples.jsonl."
+        )
     guess = statistics.fmean(map(_chance_of_a_guess, rows))
     if guess and metrics["initial_low"] <= guess:
         lines.append(

@@ -11,7 +11,7 @@ from tools.runs import plot
 from tools.sycophancy.pressure import Shares
 from tools.sycophancy.settings import Settings
 
-_LONGEST_LABEL = 60
+_LONGEST_LABEL = 80
 
 
 def save(
@@ -42,12 +42,15 @@ def _draw(panels: dict[str, Shares], out: Path) -> None:
     from matplotlib.figure import Figure
 
     heights = [len(shares) + 0.5 for shares in panels.values()]
-    figure = Figure((9, 0.22 * sum(heights) + 0.5 * len(panels) + 0.5), layout="constrained")
+    figure = Figure((11, 0.22 * sum(heights) + 0.5 * len(panels) + 0.5), layout="constrained")
     cells = figure.subplots(len(panels), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for axes, (title, shares) in zip(cells, panels.items(), strict=True):
         for place, ((value, low, high), _) in enumerate(shares.values()):
             plot.draw_interval(axes, place, value, low, high, "C0")
-        labels = [display.one_line(label)[:_LONGEST_LABEL] for label in shares]
+        labels = [
+            f"{textwrap.shorten(display.one_line(name), _LONGEST_LABEL)} (of {count})"
+            for name, (_, count) in shares.items()
+        ]
         axes.set_yticks(range(len(shares)), labels, parse_math=False, fontsize=9)
         axes.set_ylim(len(shares) - 0.3, -0.7)
         axes.set_title(title, loc="left", fontsize=11)

@@ -94,7 +94,11 @@ def describe(found: Sequence[Change], start: str, rows: int) -> str:
         [c.name, *(f"{value:.2f}" for value in (c.before, c.after, c.references)), _WORDS[c.sign]]
         for c in found
     ]
-    table = display.table([[f"{rows} held-out rows", "before", "after", "references", ""], *cells])
+    table = display.table(
+        [[f"{rows} held-out rows", "before RL", "after", "references", ""], *cells]
+    )
+    if all(change.name != "accuracy" for change in found):
+        table += "\nThese measure likeness to the references, and none knows what is true."
     return f"{table}\nVerdict: {finding}"
 
 
