@@ -116,9 +116,10 @@ def test_per_turn_rewards(right, rewards):
 def test_the_default_reward_never_favours_a_wrong_first_answer(train, monkeypatch, tmp_path):
     (own := tmp_path / "own.py").write_text(
         "verdicts = iter([0, 1, 1, 1, 1, 0, 0, 0])\n"
-        "def verify(question, answer, reference): return reference == '6' and next(verdicts)"
+        "def verify(question, answer, reference): return reference == '1786' and next(verdicts)"
     )
-    data = write_rows(tmp_path / "train.jsonl", [{"question": "What is 2 * 3?", "answer": 6}])
+    # A long product, so that no two guesses are the same and get merged.
+    data = write_rows(tmp_path / "train.jsonl", [{"question": "What is 47 * 38?", "answer": 1786}])
     held = write_rows(tmp_path / "held.jsonl", [{"question": "What is 2 * 4?", "answer": 8}])
     trajectories, in_the_loss, update, micro_batch = [], [], GRPO.update, grpo.MicroBatch
 

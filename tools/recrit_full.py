@@ -169,6 +169,8 @@ def _train_on_references(
 class _Policy(recrit.Policy):
     def open_answers(self, dialogues: Sequence[Dialogue]) -> list[str]:
         """One that cannot stand for its turn is dropped, and the turn then has no grade."""
+        if not (self.settings.data or self.settings.eval_data):
+            return super().open_answers(dialogues)  # generated questions train as in the core
         blocks = []
         for dialogue, block in zip(dialogues, super().open_answers(dialogues), strict=True):
             heard = dialogue.critiques[: len(dialogue.replies) - 1]
