@@ -167,6 +167,8 @@ def _train_on_references(
 
 
 class _Policy(recrit.Policy):
+    settings: Settings
+
     def open_answers(self, dialogues: Sequence[Dialogue]) -> list[str]:
         """One that cannot stand for its turn is dropped, and the turn then has no grade."""
         if not (self.settings.data or self.settings.eval_data):
