@@ -29,6 +29,7 @@ from model.chat import Chat
 from model.files import TOY_VERSION
 from model.settings import Compute
 from model.trainer import Model
+from model.weights import keep_freed_memory
 
 _STEPS, _LARGE_STEPS = 1700, 1000
 _BATCH, _LARGE_BATCH = 48, 128
@@ -117,6 +118,7 @@ def last_reply(chat: Chat, turns: list[str]) -> _Row:
 def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
     """Always on the CPU, and to the same weights on any number of its cores."""
     compute = Compute(device="cpu", dtype="float32", batch_tokens=640, gradient_checkpointing="off")
+    keep_freed_memory()
     learner = Model(lm, compute)
     optimizer = _Muon(learner)
     weights = list(learner.parameters())
@@ -125,14 +127,15 @@ def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
         return torch.autograd.grad(-learner.logprobs(rows)[0].sum(), weights)
 
     with _workers() as workers, ranks.Progress("toy, step", steps) as progress:
+        rows = batch()
         for step in range(steps):
-            rows = batch()
             cut = learner.micro_batches([len(prompt) + len(reply) for prompt, reply in rows])
             parts = workers.map(gradients, ([rows[row] for row in part] for part in cut))
             tokens = sum(len(reply) for _, reply in rows)
+            rows = batch()  # the next step's, while the workers are busy
             for weight, *found in zip(weights, *parts, strict=True):
                 weight.grad = torch.stack(found).sum(0) / tokens
-            optimizer.step(_LR * min((step + 1) / 100, 1, 3 * (1 - step / steps)))
+            optimizer.step(_LR * min((step + 1) / 100, 1, 3 * (1 - step / steps)), workers)
             progress.advance()
     return learner
 
@@ -213,11 +216,16 @@ class _Muon:
         self._adam = torch.optim.AdamW(rest, fused=True)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, workers: ThreadPoolExecutor) -> None:
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         for weight, momentum in self._momenta.items():
             momentum.lerp_(weight.grad, 1 - _MOMENTUM)
-            direction = _orthogonalise(weight.grad.lerp(momentum, _MOMENTUM))
+        ahead = [
+            weight.grad.lerp(momentum, _MOMENTUM) for weight, momentum in self._momenta.items()
+        ]
+        for weight, direction in zip(
+            self._momenta, workers.map(_orthogonalise, ahead), strict=True
+        ):
             size = 0.2 * max(weight.shape) ** 0.5  # makes the step as large as AdamW's
             weight.mul_(1 - lr * _WEIGHT_DECAY).sub_(direction, alpha=lr * size)
         self._adam.param_groups[0]["lr"] = lr
