@@ -1,4 +1,5 @@
-"""Sampling, beside transformers' `generate` and its continuous batching (`generate_batch`).
+"""Sampling, beside transformers' `generate`, its continuous batching (`generate_batch`) and, on a
+CPU, llama.cpp if it is installed as llama_peer.py says.
 
 8 prompts x 8 samples, with lengths fixed in advance: lognormal, median 64, cap 256.
 
@@ -7,6 +8,7 @@
 """
 
 import argparse
+import importlib.util
 import sys
 from pathlib import Path
 
@@ -98,6 +100,20 @@ def _generate_batch(clock: racing.Clock, flags: argparse.Namespace) -> None:
             )
 
 
+def _llama_cpp(clock: racing.Clock, flags: argparse.Namespace) -> None:
+    from bench.llama_peer import Engine
+
+    (prompts, lengths), lm = _work(flags), racing.load(flags, racing.SAMPLER_DTYPE)
+    engine = Engine(lm, len(prompts), flags.prompts * flags.context + sum(lengths))
+    # It must be running the same model.
+    theirs = engine.logits({0: prompts[0]}, prefill=True)[0].softmax(0)
+    expected = lm(torch.tensor(prompts[:1])).logits[0, -1].float().softmax(0)
+    torch.testing.assert_close(theirs, expected, atol=0.02, rtol=0)
+    del lm, expected
+    while clock.start():
+        clock.stop(tokens=sum(map(len, engine.generate(prompts, lengths))))
+
+
 def _step_floors(flags: argparse.Namespace) -> list[float]:
     """Each decode step must read the weights and the live caches, and do its arithmetic."""
     lengths, config = np.array(_work(flags)[1]), racing.config(flags.model)
@@ -128,9 +144,11 @@ def main() -> None:
         "--peer-batch-tokens", type=int, default=8192 if racing.DEVICE == "cuda" else 256
     )
     flags = parser.parse_args()
-    results = racing.race(
-        {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch}, flags
-    )
+    contenders = {"ours": _ours, "generate": _generate, "generate_batch": _generate_batch}
+    suits_llama_cpp = racing.DEVICE == "cpu" and racing.config(flags.model).model_type == "llama"
+    if suits_llama_cpp and importlib.util.find_spec("llama_cpp"):
+        contenders["llama.cpp"] = _llama_cpp
+    results = racing.race(contenders, flags)
     floors = _step_floors(flags)
     share = 1000 * float(np.mean(floors)) / max(results["ours"].counts["step_ms"], 1e-9)
     racing.report(results, "ours", sum(floors), decode_share_of_floor=share)
