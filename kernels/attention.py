@@ -30,16 +30,19 @@ def paged_attention(
     lengths: Tensor,
     *,
     triton: bool = True,
+    shared: dict[str, Tensor] | None = None,
 ) -> Tensor:
     """queries [batch, heads, dim] -> [batch, heads, dim].
 
     keys, values [kv_heads, blocks, block_size, dim]. Sequence i attends to the first lengths[i]
-    tokens of the blocks tables[i].
+    tokens of the blocks tables[i]. The layers of one step pass the same `shared`, at first empty.
     """
     if use_triton(queries, triton):
         return _attention_triton(queries, keys, values, tables, lengths)
     if keys.is_cpu and keys.dtype == torch.float32:
-        return _attention_in_place(queries, keys, values, tables, lengths)
+        return _attention_in_place(
+            queries, keys, values, tables, lengths, {} if shared is None else shared
+        )
     rows = max(1, GATHERED_BYTES // (tables.shape[1] * keys[:, 0].nbytes))
     parts = zip(queries.split(rows), tables.split(rows), lengths.split(rows), strict=True)
     return torch.cat([_attention_torch(q, keys, values, table, n) for q, table, n in parts])
@@ -49,7 +52,6 @@ def _attention_torch(
     queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor
 ) -> Tensor:
     (batch, heads, dim), kv_heads = queries.shape, len(keys)
-    # Whole blocks as rows of a matrix: the fastest way for a CPU to gather them.
     blocks = tables[:, None] + keys.shape[1] * torch.arange(kv_heads, device=keys.device)[:, None]
     keys, values = (
         cache.flatten(0, 1).index_select(0, blocks.flatten()).view(batch, kv_heads, -1, dim)
@@ -57,32 +59,37 @@ def _attention_torch(
     )
     visible = torch.arange(keys.shape[2], device=keys.device) < lengths[:, None, None, None]
     grouped = queries.view(batch, kv_heads, -1, dim)  # a group's heads stand in for positions
-    if keys.is_cpu and keys.dtype == torch.bfloat16:  # there the fused operation is slower
-        scores = (grouped * dim**-0.5) @ keys.mT
-        return (scores.where(visible, -torch.inf).softmax(3) @ values).view(batch, heads, dim)
     return F.scaled_dot_product_attention(grouped, keys, values, visible).reshape(batch, heads, dim)
 
 
 def _attention_in_place(
-    queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor
-) -> Tensor:
+    queries: Tensor, keys: Tensor, values: Tensor, tables: Tensor, lengths: Tensor,
+    shared: dict[str, Tensor],
+) -> Tensor:  # fmt: skip
     """On a CPU, gathering the cache costs more than attending. Two sparse products skip it."""
-    (batch, heads, dim), (kv_heads, blocks, block_size, _) = queries.shape, keys.shape
+    batch, heads, dim = queries.shape
+    if not shared:
+        shared["mask"] = _sparse_mask(heads, keys, tables, lengths)
+    mask, keys, values = shared["mask"], keys.view(-1, dim), values.view(-1, dim)
+    scores = torch.sparse.sampled_addmm(mask, queries.reshape(-1, dim), keys.T, alpha=dim**-0.5)
+    weights = scores.values().view(batch * heads, -1).softmax(1).flatten()
+    rows, offsets = mask.col_indices(), mask.crow_indices()[:-1]
+    out = F.embedding_bag(rows, values, offsets, mode="sum", per_sample_weights=weights)
+    return out.view(batch, heads, dim)
+
+
+def _sparse_mask(heads: int, keys: Tensor, tables: Tensor, lengths: Tensor) -> Tensor:
+    """[batch x heads, rows of the cache]: 0 at a query's keys, and -inf at its padding."""
+    kv_heads, blocks, block_size, _ = keys.shape
     positions = torch.arange(int(lengths.max()))
     places = tables[:, positions // block_size] * block_size + positions % block_size
     first_rows = torch.arange(heads) // (heads // kv_heads) * blocks * block_size
     rows = (places[:, None] + first_rows[:, None]).flatten()  # of the cache, for each query in turn
-    offsets = torch.arange(batch * heads + 1) * len(positions)
+    offsets = torch.arange(len(tables) * heads + 1) * len(positions)
     mask = torch.where(positions < lengths[:, None, None], 0.0, -torch.inf).repeat(1, heads, 1)
-    keys, values = keys.reshape(-1, dim), values.reshape(-1, dim)
+    shape = len(tables) * heads, kv_heads * blocks * block_size
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-        wanted = torch.sparse_csr_tensor(
-            offsets, rows, mask.flatten(), (batch * heads, len(keys)), check_invariants=False
-        )
-    scores = torch.sparse.sampled_addmm(wanted, queries.reshape(-1, dim), keys.T, alpha=dim**-0.5)
-    weights = scores.values().view(batch * heads, -1).softmax(1).flatten()
-    out = F.embedding_bag(rows, values, offsets[:-1], mode="sum", per_sample_weights=weights)
-    return out.view(batch, heads, dim)
+        return torch.sparse_csr_tensor(offsets, rows, mask.flatten(), shape, check_invariants=False)
 
 
 def _attention_triton(

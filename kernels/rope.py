@@ -13,7 +13,7 @@ def rotate_and_cache(
     q: Tensor, k: Tensor, v: Tensor, norms: tuple[Tensor, Tensor] | None, eps: float,
     cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, places: Tensor, *, triton: bool = True,
 ) -> Tensor:  # fmt: skip
-    """Return the rotated queries; write the rotated keys and the values into the cache.
+    """Write the rotated keys and the values into the cache; return the queries in its dtype.
 
     q [tokens, heads, dim]; k, v [tokens, kv_heads, dim]: views of one projection. `norms` are the
     RMSNorm weights of q and k, in models that have them. cos, sin [tokens, half] turn the first
@@ -22,9 +22,12 @@ def rotate_and_cache(
     if not use_triton(q, triton):
         if norms:
             q, k = (F.rms_norm(x, x.shape[2:], w, eps) for x, w in zip((q, k), norms, strict=True))
-        keys[:, places] = _rotate_torch(k, cos, sin).transpose(0, 1)
-        values[:, places] = v.transpose(0, 1)
-        return _rotate_torch(q, cos, sin)
+        rotated = torch.cat([q, k], dim=1).float()
+        _rotate_in_place(rotated, cos[:, None], sin[:, None])
+        q, k = rotated.to(keys.dtype).split_with_sizes([q.shape[1], k.shape[1]], dim=1)
+        keys.index_copy_(1, places, k.transpose(0, 1))
+        values.index_copy_(1, places, v.to(values.dtype).transpose(0, 1))
+        return q
     (tokens, heads, dim), kv_heads = q.shape, k.shape[1]
     out, group = q.new_empty(q.shape), heads // kv_heads
     _rope_kernel[(tokens, kv_heads)](
@@ -36,10 +39,12 @@ def rotate_and_cache(
     return out
 
 
-def _rotate_torch(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
-    a, b, rest = x.split([half, half, x.shape[2] - 2 * half], dim=2)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=2).to(x.dtype)
+def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    half = cos.shape[2]
+    a, b, _ = x.split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
+    a_sin = a * sin
+    a.mul_(cos).addcmul_(b, sin, value=-1)
+    b.mul_(cos).add_(a_sin)
 
 
 @jit

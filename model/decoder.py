@@ -5,7 +5,7 @@ qwen3_5.py extends it, and other architectures go through tools/any_decoder.py.
 """
 
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -80,6 +80,7 @@ class Batch:
     prompts: _Prompts | None  # None in a decode step
     cos: Tensor  # [tokens, rotated pairs]
     sin: Tensor
+    shared: dict[str, Tensor] = field(default_factory=dict)  # by the layers' attention
 
 
 class Decoder:
@@ -95,8 +96,9 @@ class Decoder:
         self.triton = triton
         self.weights = Weights(lm, dtype, device, _JOINED, may_pack=True)
         self.refresh(lm)
-        dtype = self.weights.dtype
-        self.block_bytes = BLOCK_SIZE * cache_values_per_token(config) * dtype.itemsize
+        # A CPU can attend to the cache where it lies only in fp32.
+        self.cache_dtype = torch.float32 if device.type == "cpu" else self.weights.dtype
+        self.block_bytes = BLOCK_SIZE * cache_values_per_token(config) * self.cache_dtype.itemsize
         self.frequencies, self.rope_scale = _rope_frequencies(config, device)
         self.allocate(1)
 
@@ -107,7 +109,7 @@ class Decoder:
         shape = (2, self.config.num_key_value_heads, blocks, BLOCK_SIZE, _head_dim(self.config))
         for layer, kind in enumerate(_layer_types(self.config)):
             if kind != "linear_attention":
-                self.caches[layer] = self._tensor("norm.weight").new_zeros(shape)
+                self.caches[layer] = self.frequencies.new_zeros(shape, dtype=self.cache_dtype)
 
     def refresh(self, lm: nn.Module) -> None:
         self.weights.refresh(lm)
@@ -140,6 +142,7 @@ class Decoder:
             hidden = self._layers(tokens[rows, positions], batch)
         return self.weights.linear(hidden[ends - 1], "lm_head")
 
+    @torch.inference_mode()  # a step is thousands of tiny operations, and this makes each cheaper
     def decode(self, tokens: Tensor, lengths: Tensor, slots: Tensor, tables: Tensor) -> Tensor:
         """Feed each sequence its last token [batch]. Nothing here needs a host sync."""
         positions = lengths - 1
@@ -202,8 +205,10 @@ class Decoder:
                 q[prompts.padded].transpose(1, 2), flat_keys[context], flat_values[context],
                 prompts.visible, is_causal=prompts.visible is None,
             )  # fmt: skip
-            return out.transpose(1, 2).flatten(0, 1)[prompts.unpadded]
-        return paged_attention(q, keys, values, batch.tables, batch.lengths, triton=self.triton)
+            return out.transpose(1, 2).flatten(0, 1)[prompts.unpadded].to(v.dtype)
+        return paged_attention(
+            q, keys, values, batch.tables, batch.lengths, triton=self.triton, shared=batch.shared
+        ).to(v.dtype)
 
     def _linear(self, x: Tensor, name: str) -> Tensor:
         return self.weights.linear(x, f"model.{name}")

@@ -15,7 +15,6 @@ from run_folders import FORMAT_1, parsed, quick
 import model
 import ral
 import recrit
-from kernels.attention import paged_attention
 from model.weights import Weights
 from run import flags as run_flags
 from tools import export
@@ -111,15 +110,6 @@ def test_float16_samples_with_no_widening_and_trains_in_float32(monkeypatch, tmp
     assert sampled == {torch.float16} and trained == {torch.float32}
     gaps = [row["logprob_gap"] for row in lines(tmp_path) if "logprob_gap" in row]
     assert 1e-5 < max(gaps) < 0.005
-
-
-def test_attention_in_bf16_on_a_cpu_is_fp32s_to_within_rounding():
-    torch.manual_seed(0)
-    lengths, tables = torch.tensor([1, 16, 17, 150]), torch.randperm(40).view(4, 10)
-    narrow = [torch.randn(4, 6, 24).bfloat16(), *torch.randn(2, 2, 40, 16, 24).bfloat16()]
-    expected = paged_attention(*(x.float() for x in narrow), tables, lengths, triton=False)
-    actual = paged_attention(*narrow, tables, lengths, triton=False)
-    torch.testing.assert_close(actual.float(), expected, atol=0.02, rtol=0.02)
 
 
 @pytest.mark.skipif(platform.libc_ver() < ("glibc", "2.35"), reason="it limits the threshold")

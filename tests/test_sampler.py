@@ -567,3 +567,15 @@ def test_real_weights_greedy_equals_transformers(name, capsys):
     assert row["prompt_ids"] + row["token_ids"] == expected
     sample = sampler.Sample(row["prompt_ids"], 0, 12, row["token_ids"], row["logprobs"])
     assert_matches_transformers(lm, [sample], atol=5e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_transformers_to_within_rounding(family, monkeypatch):
+    """On a CPU the KV cache stays in fp32, so each layer crosses between the two."""
+    monkeypatch.setattr("model.settings.cpu_has_bfloat16", lambda: True)
+    lm = random_lm(family).to(DEVICE)
+    prompts = [list(range(3, 3 + length)) for length in (2, 15, 33)]
+    for sample in finish(make(lm, dtype=torch.bfloat16), *prompts):
+        logprobs = uncached_logprobs(lm, sample.prompt, sample.tokens)
+        expected = logprobs[range(len(sample.tokens)), sample.tokens]
+        assert 1e-4 < (torch.tensor(sample.logprobs) - expected).abs().mean() < 0.1
