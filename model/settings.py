@@ -64,7 +64,7 @@ class Compute:
         choices=("float32", "bfloat16", "float16"),
     )
     batch_tokens: int | None = flag(
-        None, "tokens in a micro-batch; without it, 8192 on cuda, else 1024", at_least=1
+        None, "tokens in a micro-batch; without it, 8192 on cuda, else 768", at_least=1
     )
     gradient_checkpointing: str = flag(
         "auto",
@@ -136,7 +136,7 @@ class RunSettings(Compute):
 
 
 def default_batch_tokens(device: str) -> int:
-    return 8192 if device == "cuda" else 1024
+    return 8192 if device == "cuda" else 768
 
 
 def training_dtype(dtype: torch.dtype) -> torch.dtype:
