@@ -127,7 +127,9 @@ def _report(results: dict[str, _Result], is_rehearsal: bool) -> str:
     lines = [card + ", a rehearsal" * is_rehearsal]
     lines.append(f"{platform.system()}, Python {platform.python_version()}, {', '.join(versions)}")
     for name, result in results.items():
-        tail = result.output.strip().splitlines()[-1 if result.passed else -12 :]
+        output = result.output.strip().splitlines()
+        figures = [line for line in output if line.startswith("{")]  # a warning may follow them
+        tail = (figures or output)[-1:] if result.passed else output[-12:]
         lines += ["", f"{name}: {result.verdict}", *(f"  {line[:400]}" for line in tail)]
     text = "\n".join(f"    {line}".rstrip() for line in lines)
     for folder, label in ((_ROOT, "."), (sys.prefix, "ENV"), (Path.home(), "~")):
