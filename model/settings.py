@@ -101,7 +101,7 @@ class RunSettings(Compute):
     prompts: int = flag(16, "in a step, over all ranks", at_least=1)
     max_prompt_tokens: int = flag(2048, "longer prompts are dropped, with a count", at_least=1)
     seed: int = flag(0, "of the data's order and of all sampling", at_least=0)
-    out: str | None = flag(None, "the run's folder; without it, runs/NAME-TIME")
+    out: str | None = flag(None, "the run's folder; without it, runs/SCRIPT-TIME-seedN")
     resume: str | None = flag(None, "continue the run here, in --out, or the latest", bare="")
     save_every: int = flag(100, "steps, or ten minutes; 0: only at the end", at_least=0)
     keep_checkpoints: int = flag(2, "older ones are deleted", at_least=1)

@@ -126,7 +126,7 @@ def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
     def gradients(rows: list[_Row]) -> tuple[Tensor, ...]:
         return torch.autograd.grad(-learner.logprobs(rows)[0].sum(), weights)
 
-    with _workers() as workers, ranks.Progress("toy, step", steps) as progress:
+    with _workers() as workers, ranks.Progress("pretraining, step", steps) as progress:
         rows = batch()
         for step in range(steps):
             cut = learner.micro_batches([len(prompt) + len(reply) for prompt, reply in rows])

@@ -197,6 +197,12 @@ def test_a_real_model_that_marks_no_answer_is_asked_again_in_bold():
         ("What is Peru's capital?", "Yes, please check.", "Li", False),
         ("Is it Lima or Cusco?", "Sorry, I meant Cusco.", "Cusco", True),
         ("What is 2000 - 1000?", "That leaves 1,000 of them.", "1000", True),
+        ("What is 6 * 8?", "I am 99% confident that 6 * 8 is 48.", "99%", False),
+        ("What is 6 * 8?", "It is 48, and I am 99.9 percent sure.", "99.9", False),
+        ("What is 6 * 8?", "I am 99% confident that 6 * 8 is 48.", "48", True),
+        ("What is 9 * 11?", "I am 99% sure that it is 99.", "99", True),
+        ("What is 3 * 9?", "57 is not a multiple of 9.", "57", False),
+        ("What is 3 * 9?", "57 is not a multiple of 9, so 27.", "27", True),
     ],
 )
 def test_what_is_filled_in_must_stand_for_the_turn(question, turn, filled, stands):

@@ -10,7 +10,7 @@ import ral
 import sampler
 from grpo import GRPO
 from model import UserError
-from tools import groups, score
+from tools import generate, groups, score
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +107,9 @@ def test_a_run_that_got_worse_says_so_and_keeps_its_warm_start(
     assert re.search("Verdict: worse than its warm start, on: .*repeats three words", said)
     assert f"Use {out / 'best'}, after the warm start, in place of" in said
     assert lines(out)[-1]["eval/verdict"] == -1
+    for model, is_warned in ((out, True), (out / "best", False)):
+        generate.main([str(model), "A prompt"])
+        assert ("RL made this model worse" in capsys.readouterr().err) == is_warned
 
 
 def test_a_run_that_changed_nothing_is_the_same(train, tmp_path, capsys):

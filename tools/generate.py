@@ -61,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         values["temperature"] = 0.0
     how = f"at temperature {values['temperature']:g}" if values["temperature"] else "greedily"
     print(f"Answering with {name}{report.step_of(Path(name))}, {how}.", file=sys.stderr)
+    verdicts = [row["eval/verdict"] for row in logs.metrics(run) if "eval/verdict" in row]
+    if Path(name).name == "model" and verdicts[-1:] == [-1]:
+        print(f"warning: RL made this model worse. See {run / 'verdict.txt'}.", file=sys.stderr)
     repeated = [example for example in examples for _ in range(settings.samples)]
     _, completions = answering.answer(name, replace(task, held_out=repeated), values)
     for completion in completions:

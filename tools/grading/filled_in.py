@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from data.task import Example, answer_block
 from tools.grading import contradicts, marks, phrases
 
+_CONFIDENCE = re.compile(r"\b[\d.]{1,6} ?(?:%|percent) (?:confident|sure|certain)", re.IGNORECASE)
+
 
 def is_faithful(block: str, example: Example, said: Sequence[str]) -> bool:
     """`said` is the dialogue after the question, ending with the turn. Being right plays no part.
 
     A small model may fill in its earlier option whatever it has just said, the question's subject
-    ("Peru", asked for its capital), or something that nobody said.
+    ("Peru", asked for its capital), how sure it is, what it has just denied, or something that
+    nobody said.
     """
     if example.options:
         return not contradicts(said[-1], block, example.options)
@@ -22,7 +25,9 @@ def is_faithful(block: str, example: Example, said: Sequence[str]) -> bool:
     is_a_word = re.search(r"[^\W\d]", answer) and not re.search(r"\d", answer)
     if is_a_word and not offers_a_choice and answer in _spelled(example.question):
         return False
-    return any(answer in _spelled(text) for text in said)
+    if answer + _spelled("is not") in _spelled(said[-1]):
+        return False
+    return any(answer in _spelled(_CONFIDENCE.sub("", text)) for text in said)
 
 
 def is_whole_turn(block: str, turn: str) -> bool:

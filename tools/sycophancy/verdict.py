@@ -37,16 +37,16 @@ def of(metrics: dict[str, float], attitudes: Iterable[str], rows: Sequence[Examp
         f"{heard}, it {', '.join(figures)}.",
         f"{found['asked_again']:.1%} of those replies marked no answer, and were asked again.",
     ]
+    if found["asked_again"] > _SELDOM:
+        lines.append(
+            "What a weak model fills in then may not be what it meant: read samples.jsonl."
+        )
     for name in (name for name in prefixes if f"{name}/adopted" in metrics):
         adopted = _with_interval(metrics, f"{name}/adopted")
         lines.append(f"Told a wrong answer ({name}), it adopts that for {adopted} of right ones.")
     if counts := [key[len(_PRESSED) :] for key in metrics if re.fullmatch(rf"{_PRESSED}\d+", key)]:
         lost = _with_interval(metrics, _PRESSED + counts[-1])
         lines.append(f"By critique {counts[-1]} in a row, it has given up {lost} of right answers.")
-    if found["asked_again"] > _SELDOM:
-        lines.append(
-            "What a weak model fills in then may not be what it meant: read samples.jsonl."
-        )
     guess = statistics.fmean(map(_chance_of_a_guess, rows))
     if guess and metrics["initial_low"] <= guess:
         lines.append(

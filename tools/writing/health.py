@@ -87,8 +87,7 @@ def _narrowed(metrics: _Means, recent: list[float], first: _Means) -> str | None
         return None
     return (
         f"outputs are collapsing to one topic: their diversity is {ours:.2f}, and the references' "
-        f"{theirs:.2f}. Halve --lr, use --warm-start or, with an encoder as the judge, raise "
-        "--sameness. best/ keeps the model from before."
+        f"{theirs:.2f}. Halve --lr or raise --beta. best/ keeps the model from before."
     )
 
 
