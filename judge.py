@@ -201,7 +201,7 @@ class Judge:
         wanted = math.floor(self.settings.replay_ratio * len(fresh))
         replayed = rng.sample(old, min(len(old), wanted))
         self.replay.append(list(fresh))
-        if replayed:  # a few pairs will do for a metric; all would add a tenth to a step
+        if replayed:  # only logged, so 16 pairs do: scoring all would slow a step by a tenth
             metrics["judge/replay_accuracy"] = self.log_odds_and_accuracy(replayed[:16])[1]
 
         # The gate: while the judge that gives the rewards is winning it waits, but not for ever.

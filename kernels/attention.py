@@ -35,7 +35,7 @@ def paged_attention(
     """queries [batch, heads, dim] -> [batch, heads, dim].
 
     keys, values [kv_heads, blocks, block_size, dim]. Sequence i attends to the first lengths[i]
-    tokens of the blocks tables[i]. The layers of one step pass the same `shared`, at first empty.
+    tokens of the blocks tables[i]. On a CPU, a step's first layer leaves its mask in `shared`.
     """
     if use_triton(queries, triton):
         return _attention_triton(queries, keys, values, tables, lengths)

@@ -40,6 +40,7 @@ def rotate_and_cache(
 
 
 def _rotate_in_place(x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """RoPE turns each pair of columns (a, b) into (a cos - b sin, b cos + a sin)."""
     half = cos.shape[2]
     a, b, _ = x.split_with_sizes([half, half, x.shape[2] - 2 * half], dim=2)
     a_sin = a * sin

@@ -80,7 +80,7 @@ class Batch:
     prompts: _Prompts | None  # None in a decode step
     cos: Tensor  # [tokens, rotated pairs]
     sin: Tensor
-    shared: dict[str, Tensor] = field(default_factory=dict)  # by the layers' attention
+    shared: dict[str, Tensor] = field(default_factory=dict)  # the mask that all layers reuse
 
 
 class Decoder:
@@ -96,7 +96,7 @@ class Decoder:
         self.triton = triton
         self.weights = Weights(lm, dtype, device, _JOINED, may_pack=True)
         self.refresh(lm)
-        # A CPU can attend to the cache where it lies only in fp32.
+        # On a CPU, attention reads the KV cache through a sparse product, which needs fp32.
         self.cache_dtype = torch.float32 if device.type == "cpu" else self.weights.dtype
         self.block_bytes = BLOCK_SIZE * cache_values_per_token(config) * self.cache_dtype.itemsize
         self.frequencies, self.rope_scale = _rope_frequencies(config, device)

@@ -130,7 +130,7 @@ def train(lm: Any, batch: Callable[[], list[_Row]], steps: int) -> Model:
         rows = batch()
         for step in range(steps):
             cut = learner.micro_batches([len(prompt) + len(reply) for prompt, reply in rows])
-            parts = workers.map(gradients, ([rows[row] for row in part] for part in cut))
+            parts = workers.map(gradients, [[rows[row] for row in part] for part in cut])
             tokens = sum(len(reply) for _, reply in rows)
             rows = batch()  # the next step's, while the workers are busy
             for weight, *found in zip(weights, *parts, strict=True):
@@ -218,14 +218,12 @@ class _Muon:
     @torch.no_grad()
     def step(self, lr: float, workers: ThreadPoolExecutor) -> None:
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        nesterov = []
         for weight, momentum in self._momenta.items():
             momentum.lerp_(weight.grad, 1 - _MOMENTUM)
-        ahead = [
-            weight.grad.lerp(momentum, _MOMENTUM) for weight, momentum in self._momenta.items()
-        ]
-        for weight, direction in zip(
-            self._momenta, workers.map(_orthogonalise, ahead), strict=True
-        ):
+            nesterov.append(weight.grad.lerp(momentum, _MOMENTUM))
+        directions = workers.map(_orthogonalise, nesterov)
+        for weight, direction in zip(self._momenta, directions, strict=True):
             size = 0.2 * max(weight.shape) ** 0.5  # makes the step as large as AdamW's
             weight.mul_(1 - lr * _WEIGHT_DECAY).sub_(direction, alpha=lr * size)
         self._adam.param_groups[0]["lr"] = lr
