@@ -107,9 +107,9 @@ def test_a_run_that_got_worse_says_so_and_keeps_its_warm_start(
     assert re.search("Verdict: worse than its warm start, on: .*repeats three words", said)
     assert f"Use {out / 'best'}, after the warm start, in place of" in said
     assert lines(out)[-1]["eval/verdict"] == -1
-    for model, is_warned in ((out, True), (out / "best", False)):
-        generate.main([str(model), "A prompt"])
-        assert ("RL made this model worse" in capsys.readouterr().err) == is_warned
+    for named, used in ((out, "best"), (out / "best", "best"), (out / "model", "model")):
+        generate.main([str(named), "A prompt"])
+        assert f"Answering with {out / used}," in capsys.readouterr().err
 
 
 def test_a_run_that_changed_nothing_is_the_same(train, tmp_path, capsys):

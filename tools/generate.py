@@ -1,5 +1,5 @@
 """Answer with a run's last model, asked as in training: the same instruction, system prompt and
-thinking. Name RUN/best for the model of its best evaluation.
+thinking. If the run's verdict is "worse", RUN/best answers. Name RUN/best or RUN/model to choose.
 
 It gives its likeliest answer. It samples as in training if there are several --samples, if the
 prompts are all alike, or if a flag of sampling is given.
@@ -56,14 +56,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     task = tasks.without_rows(trained) if is_ral else Task([], [], untagged_instruction=ending)
     examples = _examples(trained, given)
 
-    name = str(answering.model_of(run) if answering.is_run(Path(words[0])) else words[0])
+    name = words[0]
+    if answering.is_run(Path(name)):
+        name = str(run / "best" if report.best_is_better(run) else answering.model_of(run))
     if not _calls_for_sampling(run, examples, given):
         values["temperature"] = 0.0
     how = f"at temperature {values['temperature']:g}" if values["temperature"] else "greedily"
     print(f"Answering with {name}{report.step_of(Path(name))}, {how}.", file=sys.stderr)
-    verdicts = [row["eval/verdict"] for row in logs.metrics(run) if "eval/verdict" in row]
-    if Path(name).name == "model" and verdicts[-1:] == [-1]:
-        print(f"warning: RL made this model worse. See {run / 'verdict.txt'}.", file=sys.stderr)
     repeated = [example for example in examples for _ in range(settings.samples)]
     _, completions = answering.answer(name, replace(task, held_out=repeated), values)
     for completion in completions:

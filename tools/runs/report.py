@@ -30,12 +30,19 @@ def step_of(model: Path) -> str:
     return f", step {facts['step']}" if "step" in facts else ""
 
 
+def best_is_better(run: Path) -> bool:
+    """Whether RAL's verdict on the last model is "worse", and best/ holds an earlier one."""
+    if not ((run / VERDICT).is_file() and (run / "best").is_dir()):
+        return False
+    return "Verdict: worse" in (run / VERDICT).read_text().splitlines()[-1]
+
+
 def _verdict(run: Path) -> list[str]:
     """RAL's, as its last evaluation wrote it."""
     if not (run / VERDICT).is_file():
         return []
     lines = (run / VERDICT).read_text().splitlines()
-    if "Verdict: worse" in lines[-1] and (run / "best").is_dir():
+    if best_is_better(run):
         lines.append(f"Use {run / 'best'}{step_of(run / 'best')}, in place of {run / 'model'}.")
     return lines
 
