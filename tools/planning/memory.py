@@ -10,6 +10,7 @@ from model import UserError, files, is_encoder, lora, ranks, trainer
 from model.decoder import cache_values_per_token
 from model.settings import (
     KNOWN_MEMORY,
+    OWN_DECODER,
     SMALL_MODEL,
     default_batch_tokens,
     product_dtype,
@@ -83,7 +84,9 @@ def needed(plan: Plan, machine: Machine, prompt_tokens: int | None = None) -> di
     sequences = min(256, max(32, -(-plan.prompts * plan.group_size // machine.ranks)))
     replies = plan.turns_in_context * plan.max_new_tokens
     prompt = min(prompt_tokens or plan.max_prompt_tokens, plan.max_prompt_tokens)
-    value_bytes = _dtype(machine).itemsize if on_gpu else 4  # of the KV cache
+    value_bytes = product_dtype(_dtype(machine), machine.device).itemsize
+    if machine.device == "cpu" and config.model_type in OWN_DECODER:
+        value_bytes = 4  # our decoder's KV cache is fp32 there
     is_known, size = config.model_type in KNOWN_MEMORY, sizes(plan.model)
     values = cache_values_per_token(config) if is_known else 2 * size.layers * size.width
     per_token = value_bytes * values
